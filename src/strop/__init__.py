@@ -1,0 +1,44 @@
+"""Reinforcement-learning post-training of language models on verifiable rewards.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from strop.chat.chat import Chat as Chat
+    from strop.core.errors import RunError as RunError
+    from strop.core.errors import StropError as StropError
+    from strop.core.errors import UsageError as UsageError
+    from strop.core.message import Message as Message
+    from strop.core.task import Task as Task
+    from strop.core.trace import Trace as Trace
+    from strop.envs.env import Env as Env
+    from strop.rewards.reward import Reward as Reward
+    from strop.run.rl import rl as rl
+
+# Each name is imported on first use, so that `strop --help` and reward workers start quickly.
+_HOMES = {
+    "Chat": "chat.chat",
+    "Env": "envs.env",
+    "Message": "core.message",
+    "Reward": "rewards.reward",
+    "RunError": "core.errors",
+    "StropError": "core.errors",
+    "Task": "core.task",
+    "Trace": "core.trace",
+    "UsageError": "core.errors",
+    "rl": "run.rl",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'strop' has no attribute {name!r}")
+    return getattr(import_module(f"strop.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,43 @@
+"""What the trainer is given. It knows nothing of rewards, groups or environments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.core.sampler import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One path through a token tree. The other arrays have an entry for each index in `trained`."""
+
+    token_ids: NDArray[np.int32]
+    trained: NDArray[np.intp]
+    weights: NDArray[np.float32]
+    advantages: NDArray[np.float32]
+    logprobs: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's samples, which form trees wherever they share a prefix.
+
+    The step's loss is the sum of weight × loss over the trained tokens, divided by `normaliser`.
+    `temperature` is the one that the log-probabilities were sampled at.
+    """
+
+    samples: list[Sample]
+    normaliser: float
+    temperature: float = 1.0
+
+
+class Learner(Protocol):
+    """The trainer, as the orchestrator sees it."""
+
+    async def step(self, batch: Batch) -> Mapping[str, float]:
+        """Take one optimizer step and return its metrics. If it is cancelled, nothing has changed."""
+
+    def weights(self) -> Weights: ...

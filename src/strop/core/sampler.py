@@ -1,0 +1,76 @@
+"""What the rest of strop asks of whatever generates tokens."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """How to sample one reply. A temperature of 0 is greedy; the defaults leave the distribution as it is."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    top_logprobs: int = 0
+
+
+class VersionSpan(NamedTuple):
+    """Tokens `start` to `end` (exclusive) of a reply came from the weights after `version` steps."""
+
+    version: int
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Completion:
+    """A sampled reply. The token that stopped it, such as end-of-turn, is its last.
+
+    Log-probabilities are those of the distribution that was sampled from. Greedy decoding has no such
+    distribution, and reports those at temperature 1. `finish_reason` is None while the reply still grows.
+    """
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[VersionSpan] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's parameters, by name, after `version` steps."""
+
+    version: int
+    tensors: Mapping[str, Any]
+
+
+class Sampler(Protocol):
+    @property
+    def context_tokens(self) -> int:
+        """The most tokens that a prompt and its reply may hold together."""
+
+    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Completion:
+        """Sample a reply, cut short where the context ends. Raises `PromptTooLong` if no token fits."""
+
+    async def update(self, weights: Weights) -> None:
+        """Use these weights for every token from now on, and nothing that was cached before."""
+
+
+def derive_seed(*parts: int | str | None) -> int:
+    """An independent 63-bit seed for each distinct list of parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

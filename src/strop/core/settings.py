@@ -1,0 +1,58 @@
+"""The parent of every settings class, and the messages for settings that are wrong."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from strop.core.errors import UsageError, nearest
+
+
+class Settings(BaseModel):
+    """A table of settings. Unknown keys and values of another type are refused, never guessed at."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def validate(kind: type[S], values: Mapping[str, Any], where: str = "") -> S:
+    """Build `kind` from `values`, or raise a `UsageError` with a line for each wrong key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key, text = _explain(kind, problem)
+            problems.setdefault(key, text)  # a union reports a wrong value once for each of its types
+        raise UsageError("\n".join(where + text for text in problems.values())) from None
+
+
+def _explain(kind: type[BaseModel], problem: Mapping[str, Any]) -> tuple[str, str]:
+    parts: list[str] = []
+    table: type[BaseModel] | None = kind
+    for part in problem["loc"]:
+        if isinstance(part, int):
+            parts.append(str(part))
+        elif table is not None:
+            parts.append(part)
+            if part in table.model_fields:
+                table = _table_in(table.model_fields[part].annotation)
+    key = ".".join(parts)
+    if problem["type"] == "extra_forbidden" and table is not None:
+        return key, f'"{key}" is not a setting. {nearest(parts[-1], table.model_fields)}'
+    if problem["type"] == "missing":
+        return key, f'"{key}" is missing. Set it in the configuration file, or add {key}=... to the command.'
+    if problem["type"] == "value_error":
+        return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    wanted = "should be a table" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
+    return key, f'"{key}" is {problem["input"]!r:.80}: {wanted[0].lower()}{wanted[1:]}.'
+
+
+def _table_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_table_in, get_args(annotation))), None)

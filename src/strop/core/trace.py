@@ -1,0 +1,136 @@
+"""The record of one rollout: a tree of the tokens that the model saw and sampled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.core.errors import RolloutError
+from strop.core.message import Message
+from strop.core.sampler import Completion, VersionSpan
+from strop.core.task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A message, and only the tokens that it adds to those of its ancestors.
+
+    The three arrays have one entry per token. `logprobs` is 0.0 where `sampled_mask` is false, and
+    `versions` counts positions among the sampled tokens. `parent` is an index into `Trace.nodes`.
+    """
+
+    parent: int | None
+    message: Message
+    token_ids: NDArray[np.int32]
+    sampled_mask: NDArray[np.bool_]
+    logprobs: NDArray[np.float32]
+    versions: tuple[VersionSpan, ...] = ()
+
+    @classmethod
+    def of(
+        cls, parent: int | None, message: Message, given: Sequence[int] = (), sampled: Completion | None = None
+    ) -> Self:
+        """A node of the tokens that the model was given, followed by those that it sampled."""
+        sampled = sampled or Completion()
+        logprobs = np.array(sampled.logprobs, dtype=np.float32)
+        if len(logprobs) != len(sampled.token_ids) or not np.isfinite(logprobs).all():
+            raise RolloutError("The sampler returned a token without a finite log-probability.")
+        token_ids = np.array([*given, *sampled.token_ids], dtype=np.int32)
+        mask = np.arange(len(token_ids)) >= len(given)
+        return cls(parent, message, token_ids, mask, np.pad(logprobs, (len(given), 0)), tuple(sampled.versions))
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """The tokens from a root to a leaf: one sequence, exactly as the model saw it.
+
+    `trained_mask` is `sampled_mask` without the nodes that an earlier branch already passed through, so
+    that each sampled token of a trace is trained once.
+    """
+
+    nodes: tuple[Node, ...]
+    token_ids: NDArray[np.int32]
+    sampled_mask: NDArray[np.bool_]
+    trained_mask: NDArray[np.bool_]
+    logprobs: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a rollout has no reward. `kind` is that of the `RolloutError`."""
+
+    kind: str
+    message: str
+
+
+@dataclass(eq=False)
+class Trace:
+    """One rollout of one task. `reward` is None until it is scored, and stays None after an error.
+
+    `rewards` holds each reward's value before weighting, and `reward_seconds` the time that it took.
+    `max_tokens` is the limit that each reply had. `info` is for an environment's own notes.
+    """
+
+    task: Task
+    nodes: list[Node] = field(default_factory=list)
+    max_tokens: int | None = None
+    truncated: bool = False
+    reward: float | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    reward_seconds: dict[str, float] = field(default_factory=dict)
+    error: Failure | None = None
+    info: dict[str, object] = field(default_factory=dict)
+
+    def add(self, node: Node) -> int:
+        """Append a node, and return its index for its children to name."""
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def path(self, index: int | None) -> list[int]:
+        """The indices of the nodes from a root down to this one."""
+        indices = []
+        while index is not None:
+            indices.append(index)
+            index = self.nodes[index].parent
+        return indices[::-1]
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation that leads to the newest node."""
+        return [self.nodes[index].message for index in self.path(len(self.nodes) - 1 if self.nodes else None)]
+
+    @property
+    def reply(self) -> str:
+        """The last assistant text, or "" if there is none."""
+        return next((message.content for message in reversed(self.messages) if message.role == "assistant"), "")
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(int(node.sampled_mask.sum()) for node in self.nodes)
+
+    @property
+    def branches(self) -> list[Branch]:
+        """One token sequence per leaf, oldest first."""
+        parents = {node.parent for node in self.nodes}
+        seen: set[int] = set()
+        branches = []
+        for leaf in (index for index in range(len(self.nodes)) if index not in parents):
+            path = self.path(leaf)
+            nodes = tuple(self.nodes[index] for index in path)
+            sampled = np.concatenate([node.sampled_mask for node in nodes])
+            new = np.repeat([index not in seen for index in path], [len(node.token_ids) for node in nodes])
+            token_ids = np.concatenate([node.token_ids for node in nodes])
+            logprobs = np.concatenate([node.logprobs for node in nodes])
+            branches.append(Branch(nodes, token_ids, sampled, sampled & new, logprobs))
+            seen.update(path)
+        return branches
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rollouts of one task, which are each other's baseline. `env` is the environment's name."""
+
+    env: str
+    traces: list[Trace]

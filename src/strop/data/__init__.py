@@ -1,0 +1,1 @@
+"""Readers of task files and hub data sets."""

@@ -1,0 +1,1 @@
+"""Environments: tasks, an interaction, and rewards."""

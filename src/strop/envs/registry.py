@@ -1,0 +1,102 @@
+"""From an environment's name and options to the environment."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import ConfigDict, create_model
+
+from strop.core.errors import StropError, UsageError, describe, nearest
+from strop.core.settings import validate
+from strop.envs.env import Env
+
+Loader = Callable[..., Env]
+
+BUILT_IN = {
+    "json-extract": "strop.envs.json_extract:load",
+}
+
+
+def load_env(name: str, options: Mapping[str, Any]) -> Env:
+    """Call the environment's loader with `options`, which are first checked against its signature."""
+    try:
+        loader = find_loader(name)
+        env = loader(**_checked_options(name, loader, options))
+    except StropError:
+        raise
+    except Exception as error:
+        raise UsageError(f'Loading the environment "{name}" raised {describe(error)}.') from error
+    if not isinstance(env, Env):
+        raise UsageError(f'The environment "{name}" returned {env!r:.80}. It must return a strop.Env.')
+    return env
+
+
+def default_label(name: str) -> str:
+    """What metrics call an environment that has no name of its own: `my_env` for `dir/my_env.py:load`."""
+    return Path(name.rpartition(":")[0] or name).name.removesuffix(".py")
+
+
+def find_loader(name: str) -> Loader:
+    target = BUILT_IN.get(name, name)
+    if target.endswith(".py"):
+        target += ":load"
+    if ":" not in target:
+        installed = entry_points(group="strop.envs")
+        if name not in installed.names:
+            raise UsageError(
+                f'There is no environment "{name}". {nearest(name, [*BUILT_IN, *installed.names])} '
+                'Your own is named like "my_env.py:load".'
+            )
+        return installed[name].load()
+    place, _, function = target.rpartition(":")
+    module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    if not callable(loader := getattr(module, function, None)):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UsageError(f'{place} has no function "{function}". {nearest(function, functions)}')
+    return loader
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Run a file as a module that can import its neighbours, as a script can."""
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(f"The environment file {path} does not exist.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # A file called random.py must not replace the module that everything else imports by that name.
+    taken = sys.modules.get(path.stem) or importlib.util.find_spec(path.stem.replace(".", "_"))
+    origin = getattr(taken, "__file__", None) or getattr(taken, "origin", None)
+    name = path.stem if origin == str(path) else f"strop_env_{path.stem.replace('.', '_')}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _checked_options(name: str, loader: Loader, options: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(loader, eval_str=True).parameters.values()
+    except NameError:  # an annotation names something that is imported for type checkers only
+        parameters = inspect.signature(loader).parameters.values()
+    fields: dict[str, Any] = {
+        parameter.name: (
+            Any
+            if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str)
+            else parameter.annotation,
+            ... if parameter.default is parameter.empty else parameter.default,
+        )
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    config = ConfigDict(
+        extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, protected_namespaces=()
+    )
+    checked = validate(create_model("Options", __config__=config, **fields), options, f'Environment "{name}": ')
+    return {key: value for key, value in checked if key in options}

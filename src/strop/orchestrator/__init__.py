@@ -1,0 +1,1 @@
+"""Choose tasks, keep rollouts in flight, bound staleness, evaluate."""

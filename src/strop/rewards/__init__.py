@@ -1,0 +1,1 @@
+"""Reward functions, the math grader and the worker pool."""

@@ -1,0 +1,1 @@
+"""Compose the settings, wire the roles and own the run directory."""
