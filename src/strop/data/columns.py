@@ -1,0 +1,57 @@
+"""The names of columns, and the lookup of a value by name."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+PROMPT_COLUMNS = ("question", "problem", "prompt", "messages")
+ANSWER_COLUMNS = ("answer", "gold", "ground_truth", "reward_model.ground_truth", "verification_info.ground_truth")
+USUAL_COLUMNS = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, "response", "completion")
+
+MISSING: Any = object()
+
+
+class WrittenFloat(float):
+    """A JSON number whose `str` is the text in the file, so that an answer of 2.50 or 1e3 is not retyped."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = str(text)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+JSON = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """The form in which names are compared: `solve_rate` for " Solve Rate"."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@functools.lru_cache(maxsize=256)
+def plain_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Each name in its plain form, except where that would make two of them the same."""
+    plain = [plain_name(name) for name in names]
+    return tuple(new if plain.count(new) == 1 else old for old, new in zip(names, plain, strict=True))
+
+
+def lookup(values: Mapping[str, Any], name: str) -> Any:
+    """The value of a column, or `MISSING`. A name like `a.b` reaches into an object, or into JSON text."""
+    if name in values:
+        return values[name]
+    for key, value in values.items():
+        if plain_name(key) == plain_name(name):
+            return value
+    outer, dot, inner = name.partition(".")
+    nested = lookup(values, outer) if dot else None
+    if isinstance(nested, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            nested = JSON.decode(nested)
+    return lookup(nested, inner) if isinstance(nested, dict) else MISSING
