@@ -1,35 +1,118 @@
 """What an environment talks to."""
 
+import copy
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, Protocol, SupportsFloat
 
-from strop.chat.template import Template
+from strop.chat.calls import ToolSchemas
+from strop.chat.echoes import Echoes
+from strop.chat.template import Template, Variables
+from strop.chat.turn import Turn, build_context
+from strop.core.errors import PromptTooLong, RewardError, RolloutError, UsageError
 from strop.core.message import Message, Prompt, as_messages
 from strop.core.sampler import Sampler, SamplingParams, derive_seed
 from strop.core.task import Task
 from strop.core.trace import Node, Trace
 
 
+class OutOfTurns(RolloutError):
+    """The episode has used all its turns. It ends there as truncated, and is scored."""
+
+
+class Tools(Protocol):
+    @property
+    def schemas(self) -> ToolSchemas: ...
+
+    async def answer(self, message: Message, trace: Trace) -> list[Message]:
+        """A tool's message for each call in the assistant's."""
+
+
 class Chat:
-    """One rollout's conversation with the model. Everything said is recorded in `trace`."""
+    """One rollout's conversation with the model. Everything said is recorded in `trace`.
+
+    `tools` and `max_turns` are the environment's, and are set when its rollout starts.
+    """
 
     def __init__(self, task: Task, sampler: Sampler, template: Template, params: SamplingParams) -> None:
         self.trace = Trace(task, max_tokens=params.max_tokens)
+        self.tools: Tools | None = None
+        self.max_turns: int | None = None
         self._sampler = sampler
         self._template = template
         self._params = params
+        self._echoes = Echoes()
+        self._requests = 0
 
     async def say(self, prompt: Prompt) -> Message:
-        """Send a user's text, or a list of messages, and return the assistant's message."""
-        messages = as_messages(prompt)
-        prompt_ids = self._template.prompt_ids(messages)
+        """Add a user's text, or a list of messages, to the conversation and return the assistant's message.
+
+        With tools, that is its first message that calls none; the calls before it are answered.
+        """
+        messages = [*self.trace.messages, *as_messages(prompt)]
+        while True:
+            turn = await self.complete(messages, self.tools.schemas if self.tools else None)
+            message = turn.reply.message
+            if not self.tools or not message.tool_calls or turn.completion.finish_reason == "length":
+                return message
+            self._check_turns()  # before tools act on calls whose results nobody would read
+            messages += [message, *await self.tools.answer(message, self.trace)]
+
+    async def complete(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: ToolSchemas | None = None,
+        params: SamplingParams | None = None,
+        variables: Variables | None = None,
+    ) -> Turn:
+        """Sample one reply to a whole history, and run no tool. Calls may overlap.
+
+        The model's earlier replies keep their sampled ids, and the trace forks where the history differs.
+        `params` can end the reply sooner and ask for `top_logprobs`. The distribution and the seed stay the
+        run's, because the trainer must be able to compute the same log-probabilities.
+        """
+        self._check_turns()
+        history, turns = self._echoes.restore(copy.deepcopy(as_messages(messages)))
+        context = build_context(self._template, history, turns, tools or (), variables)
+        number, self._requests = self._requests, self._requests + 1
+        try:
+            completion = await self._sampler.sample(context.token_ids, self._turn_params(number, params))
+        except PromptTooLong:
+            self.trace.truncated |= bool(self.trace.nodes)
+            raise
+        # Nothing below waits, so overlapping calls record their turns one after the other.
+        turn = Turn(number, context, completion, self._template.parse(completion.token_ids, context.token_ids, tools))
+        node = Node.of(None, turn.reply.message, sampled=completion)
+        self.trace.add(replace(node, parent=self.trace.graft(history, context.token_ids)))
+        self.trace.truncated |= completion.finish_reason == "length"
+        self._echoes.remember(turn)
+        return turn
+
+    def reward(self, value: SupportsFloat) -> None:
+        """Reward the latest reply. The sum over an episode's replies is added to its reward, as `turns`."""
+        if not self.trace.nodes:
+            raise UsageError("chat.reward() rewards the latest reply, and there is none yet. Call chat.say() first.")
+        if not isinstance(value, SupportsFloat) or not math.isfinite(value):
+            raise RewardError(f"chat.reward() was given {value!r:.80}. It needs a finite number.")
+        latest = len(self.trace.nodes) - 1
+        self.trace.turn_rewards[latest] = self.trace.turn_rewards.get(latest, 0.0) + float(value)
+
+    def _check_turns(self) -> None:
+        if self.max_turns is not None and self._requests >= self.max_turns:
+            self.trace.truncated = True
+            raise OutOfTurns(f"The episode has used its {self.max_turns} turns.")
+
+    def _turn_params(self, number: int, asked: SamplingParams | None) -> SamplingParams:
         params = self._params
         if params.seed is not None:
-            params = replace(params, seed=derive_seed(params.seed, 0))
-        completion = await self._sampler.sample(prompt_ids, params)
-        reply = self._template.reply(completion.token_ids)
-        parent = None
-        for message in messages:
-            parent = self.trace.add(Node.of(parent, message, prompt_ids if message is messages[-1] else ()))
-        self.trace.add(Node.of(parent, reply, sampled=completion))
-        self.trace.truncated = completion.finish_reason == "length"
-        return reply
+            params = replace(params, seed=derive_seed(params.seed, number))
+        if asked is None:
+            return params
+        return replace(
+            params,
+            max_tokens=min(params.max_tokens, asked.max_tokens),
+            stop=params.stop + asked.stop,
+            stop_token_ids=params.stop_token_ids + asked.stop_token_ids,
+            top_logprobs=asked.top_logprobs,
+        )

@@ -1,26 +1,140 @@
 """A model's chat template and tokenizer."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from strop.chat.calls import ToolSchemas, arguments_of
+from strop.chat.codec import Codec
+from strop.chat.dialect import THOUGHT_KEYS, Dialect, add_tool_support, dialect_of
+from strop.chat.formats import HERMES
+from strop.chat.reply import Reply, read_reply, split_thought
+from strop.core.errors import UsageError
 from strop.core.message import Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Variables = Mapping[str, Any]
+
+_PROMPT_TAIL_TOKENS = 64  # enough to see whether a prompt opened a thought, and to tell most prompts apart
+
 
 class Template:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Messages to ids, and sampled ids to a reply. It holds no conversation, so one serves every rollout.
+
+    `variables`, such as `enable_thinking`, go to the template. If that drops tools, the tokenizer is given
+    one that does not, which is then saved with it.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Variables | None = None) -> None:
         self.tokenizer = tokenizer
+        self.codec = Codec(tokenizer)
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._variables = self._checked(variables)
+        self._dialect = Dialect()
+        if tokenizer.chat_template:
+            add_tool_support(tokenizer)
+            self._dialect = dialect_of(tokenizer)
+        self.form = self._dialect.form or HERMES
 
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+    def prompt_ids(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: ToolSchemas | None = None,
+        variables: Variables | None = None,
+    ) -> list[int]:
         """The ids of a conversation, up to where the assistant starts to speak."""
-        if not self.tokenizer.chat_template:  # a base model continues plain text
-            return self.tokenizer.encode("\n\n".join(message.content for message in messages))
-        text = self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-        # The template writes the beginning-of-text token if the model wants one.
-        return self.tokenizer.encode(str(text), add_special_tokens=False)
+        return self.codec.encode(self.render(messages, tools, variables))
 
-    def reply(self, token_ids: Sequence[int]) -> Message:
-        """The message that sampled ids spell."""
-        return Message(role="assistant", content=self.tokenizer.decode(list(token_ids), skip_special_tokens=True))
+    def parse(
+        self, token_ids: Sequence[int], prompt_ids: Sequence[int] = (), tools: ToolSchemas | None = None
+    ) -> Reply:
+        """The reply that sampled ids spell. The prompt says whether they start inside a thought."""
+        text = self.codec.decode(token_ids[:-1] if self.end_token(token_ids) else token_ids)
+        prompt = self.codec.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:])
+        return read_reply(text, prompt, tools or (), self.form, self.codec)
+
+    def end_token(self, token_ids: Sequence[int]) -> str:
+        """The control token with which a reply ended its turn, or "" if it was cut off."""
+        last = self.codec.controls.get(token_ids[-1], "") if len(token_ids) else ""
+        return "" if last in self.form.thought else last
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: ToolSchemas | None = None,
+        variables: Variables | None = None,
+    ) -> str:
+        """The prompt as marked text (see `codec`), in which only the template's own tokens are control tokens."""
+        if not messages:
+            raise UsageError("A conversation needs at least one message.")
+        if tools and not self._dialect.form:
+            raise UsageError(
+                "This model has no chat template, or one whose tool calls strop cannot read. "
+                "Use a model in a format that docs/chat-templates.md lists, or leave the tools out."
+            )
+        variables = self._variables | self._checked(variables)
+        try:
+            if not self.tokenizer.chat_template:  # a base model continues plain text
+                return self.codec.marked("\n\n".join(Message(message).content for message in messages))
+            text = self.tokenizer.apply_chat_template(
+                [self._shaped(Message(message)) for message in messages],
+                tools=self.codec.marked(tools) or None,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self.codec.marked(variables),
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UsageError(f"The model's chat template cannot render this conversation: {error}") from error
+        return str(text)
+
+    def _checked(self, variables: Variables | None) -> dict[str, Any]:
+        for name in self._reserved.intersection(variables or ()):
+            raise UsageError(f'"{name}" cannot be set as a variable of the chat template. Leave it out.')
+        return dict(variables or {})
+
+    def _shaped(self, message: Message) -> dict[str, Any]:
+        """A message as this template expects it, with all its text marked."""
+        if isinstance(parts := message.get("content"), list) and not all("text" in part for part in parts):
+            raise ValueError("a message has a part that is not text.")
+        shaped = {key: value for key, value in message.items() if value and key not in THOUGHT_KEYS}
+        shaped["content"] = message.content
+        if message.tool_calls:
+            shaped["tool_calls"] = [self._shaped_call(call) for call in message.tool_calls]
+        shaped = self.codec.marked(shaped)
+        return shaped | self._thought_and_content(message) if message.role == "assistant" else shaped
+
+    def _shaped_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            arguments = arguments_of(call["function"].get("arguments"))
+        except ValueError:  # most templates can write nothing but a dict
+            arguments = {}
+        function = {
+            "name": call["function"].get("name") or "unknown",
+            "arguments": json.dumps(arguments, ensure_ascii=False) if self._dialect.arguments_as_text else arguments,
+        }
+        return {**call, "type": "function", "function": function}
+
+    def _thought_and_content(self, message: Message) -> dict[str, str]:
+        mark, key = self.codec.marked, self._dialect.thought_key
+        thought, content = split_thought(message.content)
+        if key is None:
+            if thought is None:
+                return {}
+            opening, closing = self.form.thought
+            indent, closed = message.content.partition("<think>")[0], "</think>" in message.content
+            return {"content": indent + opening + mark(thought) + closing * closed + mark(content)}
+        if thought is not None:
+            thought, content = thought.strip(), content.lstrip()
+        elif not (thought := separate_thought(message)):
+            return {}
+        if message.tool_calls and not self.form.text_beside_thought_and_call:
+            content = ""
+        return {key: mark(thought), "content": mark(content)}
+
+
+def separate_thought(message: Mapping[str, Any]) -> str:
+    """The thought that a client sent beside a message's content, or ""."""
+    return next((message[key] for key in THOUGHT_KEYS if message.get(key) and isinstance(message[key], str)), "")

@@ -25,6 +25,7 @@ def trace_line(trace: Trace, **place: Any) -> str:
         "task_id": task.id,
         "reward": trace.reward,
         "rewards": trace.rewards,
+        "turn_rewards": trace.turn_rewards,
         "error": asdict(trace.error) if trace.error else None,
         "truncated": trace.truncated,
         "max_tokens": trace.max_tokens,
@@ -59,4 +60,5 @@ def trace_from(record: Mapping[str, Any]) -> Trace:
         rewards=record["rewards"],
         error=Failure(**record["error"]) if record["error"] else None,
         info=record["info"],
+        turn_rewards={int(index): value for index, value in record.get("turn_rewards", {}).items()},
     )

@@ -1,5 +1,6 @@
 """The record of one rollout: a tree of the tokens that the model saw and sampled."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -71,6 +72,7 @@ class Trace:
 
     `rewards` holds each reward's value before weighting, and `reward_seconds` the time that it took.
     `max_tokens` is the limit that each reply had. `info` is for an environment's own notes.
+    `turn_rewards` holds what single replies earned, by the index of their nodes; `reward` includes their sum.
     """
 
     task: Task
@@ -82,11 +84,35 @@ class Trace:
     reward_seconds: dict[str, float] = field(default_factory=dict)
     error: Failure | None = None
     info: dict[str, object] = field(default_factory=dict)
+    turn_rewards: dict[int, float] = field(default_factory=dict)
 
     def add(self, node: Node) -> int:
         """Append a node, and return its index for its children to name."""
         self.nodes.append(node)
         return len(self.nodes) - 1
+
+    def graft(self, messages: Sequence[Message], token_ids: Sequence[int]) -> int | None:
+        """The node whose path holds these messages and exactly these tokens. Only what is missing is added.
+
+        A template renders a conversation as a whole, so the last of the new messages holds all the new tokens.
+        """
+        children = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            children[node.parent].append(index)
+        parent, rest = None, np.array(token_ids, dtype=np.int32)
+        for place, message in enumerate(messages, start=1):
+            is_last = place == len(messages)
+            fitting = {
+                len(node.token_ids): index
+                for index in children[parent]
+                if (node := self.nodes[index]).message == message
+                and np.array_equal(node.token_ids, rest if is_last else rest[: len(node.token_ids)])
+            }
+            if fitting:
+                parent, rest = fitting[max(fitting)], rest[max(fitting) :]
+            else:
+                parent = self.add(Node.of(parent, message, rest.tolist() if is_last else ()))
+        return parent
 
     def path(self, index: int | None) -> list[int]:
         """The indices of the nodes from a root down to this one."""

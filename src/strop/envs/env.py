@@ -1,35 +1,64 @@
 """An environment: tasks, the way to play one, and rewards."""
 
 import asyncio
+import inspect
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from strop.chat.chat import Chat
-from strop.core.errors import RolloutError, RolloutTimeout, RunError, UsageError, describe
+from strop.chat.chat import Chat, OutOfTurns
+from strop.core.errors import PromptTooLong, RolloutError, RolloutTimeout, RunError, UsageError, describe
 from strop.core.task import Task
 from strop.core.trace import Failure, Trace
+from strop.envs.tools import Toolbox
 from strop.rewards.reward import Reward, RewardFunction, score
+
+Rollout = Callable[[Task, Chat], Awaitable[object]]
+
+TOOL_TURNS = 10
 
 
 class Env:
-    """Tasks to train on, unseen tasks to evaluate on, and rewards whose weighted sum is trained on."""
+    """Tasks to train on, unseen tasks to evaluate on, and rewards whose weighted sum is trained on.
+
+    An episode is one reply to the task's prompt, unless `rollout` plays it or the model calls `tools`.
+    It ends as truncated after `max_turns` replies: by default 10 with tools alone, and no limit with `rollout`.
+    """
 
     def __init__(
         self,
         tasks: Iterable[Task] = (),
         *,
         eval_tasks: Iterable[Task] = (),
-        rewards: Iterable[Reward | RewardFunction],
+        rewards: Iterable[Reward | RewardFunction] = (),
+        rollout: Rollout | None = None,
+        tools: Iterable[Callable[..., Any]] = (),
+        max_turns: int | None = None,
+        tool_timeout_seconds: float = 60,
+        max_tool_chars: int = 10_000,
         name: str | None = None,
     ) -> None:
+        if rollout is not None and not callable(rollout):
+            raise UsageError(f"rollout is {rollout!r:.80}. It must be defined as: async def play(task, chat).")
+        if not isinstance(tools, Iterable):
+            raise UsageError(f"tools is {tools!r:.80}. Give a list of functions, as in tools=[search].")
+        if max_turns is not None:
+            _check_limit("max_turns", max_turns, int)
+        _check_limit("tool_timeout_seconds", tool_timeout_seconds, int | float)
+        _check_limit("max_tool_chars", max_tool_chars, int)
         self.tasks = _checked(tasks, "tasks")
         self.eval_tasks = _checked(eval_tasks, "eval_tasks")
-        self.rewards = _named(rewards)
+        self.rewards = _named([turns] if rollout and not rewards else rewards)
+        self.rollout = rollout or _ask
+        self.tools = Toolbox(tools, tool_timeout_seconds, max_tool_chars) if (tools := list(tools)) else None
+        self.max_turns = max_turns or (None if rollout else TOOL_TURNS)
         self.name = name
 
-    async def _play(self, task: Task, chat: Chat) -> None:
-        await chat.say(task.prompt)
+
+def turns(trace: Trace) -> float:
+    """The sum of what `chat.reward` gave to single replies."""
+    return sum(trace.turn_rewards.values())
 
 
 async def run_rollout(env: Env, chat: Chat, timeout_seconds: float) -> Trace:
@@ -38,8 +67,8 @@ async def run_rollout(env: Env, chat: Chat, timeout_seconds: float) -> Trace:
     try:
         try:
             async with asyncio.timeout(timeout_seconds) as deadline:
-                await env._play(trace.task, chat)
-                await score(trace, env.rewards)
+                await _play(env, chat)
+                await score(trace, _rewards_for(env, trace))
         except (RolloutError, RunError):
             raise
         except Exception as error:
@@ -51,6 +80,35 @@ async def run_rollout(env: Env, chat: Chat, timeout_seconds: float) -> Trace:
     except RolloutError as error:
         trace.error = Failure(error.kind, str(error))
     return trace
+
+
+async def _ask(task: Task, chat: Chat) -> None:
+    await chat.say(task.prompt)
+
+
+async def _play(env: Env, chat: Chat) -> None:
+    chat.tools, chat.max_turns = env.tools, env.max_turns
+    failure = RolloutError("The rollout ended before the model said anything. It must await chat.say(...).")
+    try:
+        playing = env.rollout(chat.trace.task, chat)
+        if not inspect.isawaitable(playing):
+            raise RolloutError("The rollout is a plain function. Define it as: async def play(task, chat).")
+        await playing
+    except* (PromptTooLong, OutOfTurns) as ended:  # the chat has marked the trace as truncated
+        failure = PromptTooLong(str(ended.exceptions[0]))
+    if not chat.trace.nodes:
+        raise failure
+
+
+def _rewards_for(env: Env, trace: Trace) -> list[Reward]:
+    if trace.turn_rewards and all(reward.fn is not turns for reward in env.rewards):
+        return _named([*env.rewards, turns])
+    return env.rewards
+
+
+def _check_limit(name: str, value: Any, kind: Any) -> None:
+    if not isinstance(value, kind) or not value > 0:
+        raise UsageError(f"{name} is {value!r:.80}. Give a {'whole ' if kind is int else ''}number above 0.")
 
 
 def _checked(tasks: Iterable[Task], argument: str) -> Sequence[Task]:

@@ -1,0 +1,114 @@
+"""Text to token ids and back, keeping control tokens apart from text that only spells them.
+
+In *marked* text, a control token's spelling stands for the token. Where it is only text, a mark that nobody
+can guess follows its first character. The mark survives whatever a template does, and is never encoded.
+"""
+
+import copy
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import AddedToken, Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MARK = secrets.token_hex(12)
+# A prompt that asks for these tags means the tokens that the model writes for them.
+_REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+def unmarked(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+class Codec:
+    """`controls` are the special tokens, and the other added tokens with which the template frames turns."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        source = str(tokenizer.chat_template)
+        added = tokenizer.added_tokens_decoder
+        special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
+        self.controls = {
+            index: token.content
+            for index, token in added.items()
+            if index in special
+            or (token.content.startswith(("<", "[")) and token.content in source and token.content not in _REPLY_TAGS)
+        }
+        spellings = self.controls.values()
+        self._control = re.compile(_any_of(spellings))
+        self._control_start = re.compile(f"{_any_of(text[0] for text in spellings)}(?<=(?={_any_of(spellings)}).)")
+        self._hidden = re.compile(_any_of({self.controls.get(index, "") for index in special} - {"", *_REPLY_TAGS[:2]}))
+        self._cached_ids = lru_cache(maxsize=64)(self._ids)  # the rollouts of a group share their first prompt
+
+    def marked(self, value: Any) -> Any:
+        """A string, or all the strings inside lists and dicts, as marked text that holds no control token."""
+        if isinstance(value, str):
+            whole = value.encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
+            return self._control_start.sub(rf"\g<0>{_MARK}", whole)
+        if isinstance(value, Mapping):
+            return {self.marked(key): self.marked(item) for key, item in value.items()}
+        return [self.marked(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def visible(self, text: str) -> str:
+        """Marked text as a reader sees it: without special tokens, other than those around a thought."""
+        return unmarked(self._hidden.sub("", text))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The marked text that the ids spell."""
+        return "".join(
+            "".join(self.controls[index] for index in run) if is_control else self.marked(self.spelling(list(run)))
+            for is_control, run in groupby(token_ids, self.controls.__contains__)
+        )
+
+    def spelling(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of marked text that starts a prompt."""
+        # A template writes the beginning-of-text token if the model wants one; a base model's tokenizer adds it.
+        return list(self._cached_ids(text, not self._tokenizer.chat_template))
+
+    def encode_after(self, token_id: int, text: str) -> list[int]:
+        """The ids of marked text that follows a token. Encoded alone, it could gain a leading space."""
+        anchor = self.controls.get(token_id) or next(iter(self.controls.values()), "")
+        return list(self._ids(anchor + text, False))[bool(anchor) :]
+
+    def _ids(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
+        if _MARK not in text:
+            return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            first, *others = text.split(_MARK)
+            return sum((self._ids(piece, False) for piece in others), self._ids(first, add_special_tokens))
+        literal, aliases, originals = self._literal
+        text = self._control.sub(lambda match: aliases[match[0]], text)
+        token_ids = literal.encode(unmarked(text), add_special_tokens=add_special_tokens).ids
+        return tuple(originals.get(index, index) for index in token_ids)
+
+    @cached_property
+    def _literal(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
+        """A copy of the tokenizer that reads spellings as text, and knows each control token by a secret alias."""
+        literal = copy.deepcopy(self._tokenizer.backend_tokenizer)
+        literal.no_truncation()
+        literal.no_padding()
+        added, secret = self._tokenizer.added_tokens_decoder, secrets.token_hex(12)
+        aliases = {text: f"{secret}.{index}." for index, text in self.controls.items()}
+        literal.add_special_tokens(list(aliases))
+        literal.add_tokens(
+            [
+                AddedToken(aliases[text], lstrip=added[index].lstrip, rstrip=added[index].rstrip, normalized=False)
+                for index, text in self.controls.items()
+            ]
+        )
+        literal.encode_special_tokens = True
+        return literal, aliases, {literal.token_to_id(aliases[text]): index for index, text in self.controls.items()}
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of these texts. Without any, it matches nothing."""
+    return "(?:" + ("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)") + ")"

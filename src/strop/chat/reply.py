@@ -1,0 +1,64 @@
+"""What the model said, in its parts."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from strop.chat.calls import ToolSchemas
+from strop.chat.codec import Codec, unmarked
+from strop.chat.formats import THINK, Format
+from strop.core.message import Message
+from strop.core.sampler import derive_seed
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`text` is everything but the tool calls, with a thought as `<think>…</think>` however the model marks one.
+
+    `thought` (None if there was none) and `content` are its two parts. `tool_calls` have OpenAI's layout;
+    the `arguments` of a broken call are what the model wrote.
+    """
+
+    text: str
+    thought: str | None
+    content: str
+    tool_calls: list[dict[str, Any]]
+
+    @property
+    def message(self) -> Message:
+        calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
+        return Message(role="assistant", content=self.text, **calls)
+
+
+def split_thought(text: str, markers: tuple[str, str] = THINK) -> tuple[str | None, str]:
+    """The thought with which a text starts, if it does, and the rest. An unclosed thought leaves no rest."""
+    if not text.lstrip().startswith(markers[0]):
+        return None, text
+    thought, _, rest = text.lstrip().removeprefix(markers[0]).partition(markers[1])
+    return thought, rest
+
+
+def read_reply(text: str, prompt: str, tools: ToolSchemas, form: Format, codec: Codec) -> Reply:
+    """Read marked text that continues `prompt`. Without tools, nothing in it is a call."""
+    opening, closing = form.thought
+    if prompt.rstrip().endswith(opening):
+        text = opening + text
+    thought, rest = split_thought(text, form.thought)
+    rest, calls = form.take_calls(rest, tools) if tools else (rest, [])
+    content = codec.visible(re.sub(form.framing, "", rest))
+    if calls:
+        content = content.rstrip()
+    tool_calls = [
+        {
+            "id": f"{derive_seed(unmarked(prompt + text), index):016x}"[-9:],  # Mistral wants nine characters
+            "type": "function",
+            "function": {"name": unmarked(call.name), "arguments": unmarked(call.arguments)},
+        }
+        for index, call in enumerate(calls)
+    ]
+    if thought is None:
+        return Reply(content, None, content, tool_calls)
+    thought = codec.visible(thought)
+    indent = text[: text.index(opening)] if form.thought == THINK else ""
+    whole = f"{indent}<think>{thought}{'</think>' if closing in text else ''}{content}"
+    return Reply(whole, thought.strip(), content.lstrip(), tool_calls)

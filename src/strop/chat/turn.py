@@ -1,0 +1,135 @@
+"""One sampled reply, and the prompt of a later turn built from the ids of such replies."""
+
+import re
+import secrets
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from strop.chat.calls import ToolSchemas
+from strop.chat.codec import Codec
+from strop.chat.reply import Reply, read_reply, split_thought
+from strop.chat.template import Template, Variables
+from strop.core.message import Message
+from strop.core.sampler import Completion
+
+_SLOT = secrets.token_hex(12)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What the model is given for one turn. `turns` are its own earlier replies, by their place in `messages`.
+
+    `text` is what the template rendered, with a slot in place of the content of each of those replies.
+    """
+
+    messages: Sequence[Message]
+    turns: Mapping[int, "Turn"]
+    tools: ToolSchemas
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One request to the sampler, and what came of it. `number` counts a chat's requests from 0."""
+
+    number: int
+    context: Context
+    completion: Completion
+    reply: Reply
+
+    @property
+    def slot(self) -> str:
+        return f"{_SLOT}x{self.number}x"
+
+    @property
+    def stand_in(self) -> Message:
+        """The reply for the template to render. The white space around the slot is the template's to trim."""
+        text, content = self.reply.text, self.reply.content.strip()
+        if content or not self.reply.tool_calls:
+            start = text.rindex(content)
+            text = text[:start] + self.slot + text[start + len(content) :]
+        return Message(self.reply.message, content=text)
+
+
+def build_context(
+    template: Template,
+    messages: Sequence[Message],
+    turns: Mapping[int, Turn],
+    tools: ToolSchemas,
+    variables: Variables | None,
+) -> Context:
+    """Continue the ids of the latest turn that the template still shows as it was sampled, and encode the rest."""
+    stand_ins = [turns[place].stand_in if place in turns else message for place, message in enumerate(messages)]
+    text = template.render(stand_ins, tools, variables)
+    kept: list[int] = []
+    rest = text
+    for place in sorted(turns, reverse=True):
+        if (after := _text_after(turns[place], text, template)) is not None:
+            kept, rest = [*turns[place].context.token_ids, *turns[place].completion.token_ids], after
+            break
+    return Context(messages, turns, tools, text, _extended(kept, rest, turns, template.codec))
+
+
+def _text_after(turn: Turn, text: str, template: Template) -> str | None:
+    """What follows the turn in `text`, or None if the turn or anything before it was rewritten.
+
+    Spacing and the spelling of a call's arguments are no rewrite: there the model's own tokens stand.
+    """
+    if not text.startswith(turn.context.text):
+        return None
+    text = text.removeprefix(turn.context.text)
+    if end := template.end_token(turn.completion.token_ids):
+        rendered, found, after = text.partition(end)
+    else:
+        rendered, found, after = text.partition(turn.slot)
+        rendered += found
+        after = after.removeprefix(turn.stand_in.content.partition(turn.slot)[2])
+    shown = read_reply(rendered, turn.context.text, turn.context.tools, template.form, template.codec)
+    thought, content = split_thought(turn.stand_in.content)
+    same = (
+        shown.thought == (thought and thought.strip())
+        and shown.content.strip() == content.strip()
+        and len(shown.tool_calls) == len(turn.reply.tool_calls)
+    )
+    return after if found and same else None
+
+
+def _extended(token_ids: list[int], text: str, turns: Mapping[int, Turn], codec: Codec) -> list[int]:
+    """The ids, then those of `text` with each slot filled by the ids that were sampled for it."""
+
+    def encode(text: str) -> list[int]:
+        return codec.encode_after(token_ids[-1], text) if token_ids else codec.encode(text)
+
+    by_number = {turn.number: turn for turn in turns.values()}
+    pending, *pieces = re.split(rf"{_SLOT}x(\d+)x", text)
+    for number, following in zip(pieces[0::2], pieces[1::2], strict=True):
+        before, sampled, after = _sampled_content(by_number[int(number)], codec)
+        pending += codec.marked(before)
+        if sampled:
+            token_ids, pending = token_ids + encode(pending) + sampled, ""
+        pending += codec.marked(after) + following
+    return token_ids + encode(pending)
+
+
+def _sampled_content(turn: Turn, codec: Codec) -> tuple[str, list[int], str]:
+    """A reply's content as the sampled ids that lie wholly inside it, with the text left over at either end."""
+    token_ids, content = turn.completion.token_ids, turn.reply.content.strip()
+    if token_ids and token_ids[-1] in codec.controls:
+        token_ids = token_ids[:-1]
+    whole = codec.spelling(token_ids)
+    start = whole.rfind(content)
+    end = start + len(content)
+
+    def spelled(count: int) -> str:
+        return codec.spelling(token_ids[:count])
+
+    counts = range(len(token_ids) + 1)
+    first = bisect_left(counts, start, key=lambda count: len(spelled(count)))
+    last = bisect_right(counts, end, key=lambda count: len(spelled(count))) - 1
+    head, through, sampled = spelled(first), spelled(last), token_ids[first:last]
+    whole_characters = whole.startswith(head) and whole.startswith(through)
+    if start < 0 or not sampled or not whole_characters or not codec.controls.keys().isdisjoint(sampled):
+        return content, [], ""
+    return whole[start : len(head)], sampled, whole[len(through) : end]

@@ -1,0 +1,169 @@
+"""Python functions as tools: their schemas, and the answers to a model's calls."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+import json
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import docstring_parser
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from strop.chat.calls import arguments_of
+from strop.core.errors import RolloutError, RunError, UsageError, nearest
+from strop.core.message import Message
+from strop.core.task import jsonable
+from strop.core.trace import Trace
+
+MAX_CALLS_PER_TURN = 64
+
+
+class Tool:
+    """A function, plain or async. A parameter annotated `Trace` gets the rollout's, and the model never sees it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        named = getattr(function, "func", function)  # a partial has no name or docstring of its own
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        if not callable(function) or not self.name.isidentifier():
+            raise UsageError(f"A tool is a function with a name, not {function!r:.80}. Define it with def.")
+        self._function = function
+        docstring = docstring_parser.parse(inspect.getdoc(named) or "")
+        try:
+            parameters = _named_parameters(function)
+            self._trace_names = [parameter.name for parameter in parameters if parameter.annotation is Trace]
+            notes = {entry.arg_name: entry.description for entry in docstring.params if entry.description}
+            # Fields go by alias, so that a parameter may have any name, even "json" or "_id".
+            fields: dict[str, Any] = {
+                f"field_{index}": _field(parameter, notes.get(parameter.name))
+                for index, parameter in enumerate(parameters)
+                if parameter.annotation is not Trace
+            }
+            config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            self._arguments = create_model(self.name, __config__=config, **fields)
+            schema = self._arguments.model_json_schema(schema_generator=_Untitled)
+        except (PydanticUserError, NameError, ValueError) as error:
+            raise UsageError(
+                f'The tool "{self.name}" has a parameter that JSON cannot fill: {str(error).splitlines()[0]:.120} '
+                "Use named parameters of types such as str, int, list and dict."
+            ) from None
+        schema = {
+            "type": "object",
+            **{key: schema[key] for key in ("properties", "required", "$defs") if key in schema},
+        }
+        description = (docstring.description or "").strip()
+        self.schema = {
+            "type": "function",
+            "function": {"name": self.name, "description": description, "parameters": schema},
+        }
+
+    def bind(self, arguments: Mapping[str, Any], trace: Trace) -> Callable[[], Any]:
+        """The call, ready to make. Raises `ValidationError` if the arguments do not fit the signature."""
+        checked = self._arguments.model_validate(arguments)
+        fields = self._arguments.model_fields
+        given = {str(fields[key].alias): value for key, value in checked if key in checked.model_fields_set}
+        return partial(self._function, **given, **dict.fromkeys(self._trace_names, trace))
+
+
+class Toolbox:
+    """An environment's tools. Whatever is wrong with a call, the model is told as the tool's reply."""
+
+    def __init__(self, functions: Iterable[Callable[..., Any]], timeout_seconds: float, max_chars: int) -> None:
+        self._tools: dict[str, Tool] = {}
+        for tool in map(Tool, functions):
+            if self._tools.setdefault(tool.name, tool) is not tool:
+                raise UsageError(f'Two tools are called "{tool.name}". Rename one.')
+        self.schemas = [tool.schema for tool in self._tools.values()]
+        self._timeout_seconds = timeout_seconds
+        self._max_chars = max_chars
+
+    async def answer(self, message: Message, trace: Trace) -> list[Message]:
+        """Make the message's calls at the same time, and return the replies in the order of the calls."""
+        calls = message.tool_calls
+        running = [asyncio.create_task(self._result(call["function"], trace)) for call in calls[:MAX_CALLS_PER_TURN]]
+        try:
+            results = await asyncio.gather(*running)
+        finally:
+            for task in running:  # gather leaves the others running when one fails
+                task.cancel()
+        results += [f"Error: at most {MAX_CALLS_PER_TURN} calls are made in one turn."] * (len(calls) - len(results))
+        return [
+            Message(role="tool", tool_call_id=call["id"], name=call["function"]["name"], content=self._cut(result))
+            for call, result in zip(calls, results, strict=True)
+        ]
+
+    async def _result(self, call: Mapping[str, str], trace: Trace) -> str:
+        name = call["name"]
+        try:
+            arguments = arguments_of(call["arguments"])
+        except ValueError as error:
+            return f"Error: the call's arguments cannot be read: {error}."
+        if name not in self._tools:
+            return f'Error: there is no tool "{name:.80}". {nearest(name[:80], self._tools)}'
+        try:
+            bound = self._tools[name].bind(arguments, trace)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+            return f"Error: wrong arguments for {name}. {'; '.join(problems)}."
+        try:
+            async with asyncio.timeout(self._timeout_seconds) as deadline:
+                value = bound() if inspect.iscoroutinefunction(bound) else await _in_thread(bound)
+                value = await value if inspect.isawaitable(value) else value
+            return value if isinstance(value, str) else json.dumps(value, default=jsonable, ensure_ascii=False)
+        except (RolloutError, RunError):  # a fault of the environment's, which must not become the model's reward
+            raise
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                return f"Error: {name} took over {self._timeout_seconds:g} seconds."
+            return f"Error: {type(error).__name__}: {error}".removesuffix(": ")
+
+    def _cut(self, text: str) -> str:
+        excess = len(text) - self._max_chars
+        return f"{text[: self._max_chars]}\n[{excess} more characters were cut]" if excess > 0 else text
+
+
+def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
+    """A daemon thread for each call: one that hangs takes no place in a pool, and does not delay the exit."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except (StopIteration, SystemExit) as error:  # neither can pass through an asyncio future
+                future.set_exception(RuntimeError(repr(error)))
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def _named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    bound = getattr(function, "keywords", {})  # what a partial has settled is not the model's to choose
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
+        raise ValueError("it is positional-only.")
+    return [
+        parameter
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name not in bound
+    ]
+
+
+def _field(parameter: inspect.Parameter, note: str | None) -> tuple[Any, Any]:
+    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+    default = ... if parameter.default is parameter.empty else parameter.default
+    described: dict[str, Any] = {"description": note} if note else {}
+    return annotation, Field(default, alias=parameter.name, **described)
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title only repeats the name, and costs tokens in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
