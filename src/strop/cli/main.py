@@ -1,0 +1,29 @@
+"""The `strop` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from strop.cli.rl import rl
+from strop.core.errors import StropError, UsageError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def strop() -> None:
+    """Reinforcement-learning post-training of language models on verifiable rewards."""
+
+
+for command in (rl,):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="strop")
+    except StropError as error:
+        from strop.run.display import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

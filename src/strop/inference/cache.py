@@ -1,0 +1,102 @@
+"""The keys and values, and attention over them."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from strop.inference.scheduler import Plan
+from strop.model import native
+from strop.model.attention import BLOCK_ROWS, Block, Scoring, attention_dtype
+from strop.model.model import Model
+
+GATHERED_KEYS = 2**17  # bounds the copy that a batch of decoding rows makes
+
+
+@torch.inference_mode()
+def bytes_per_token(model: Model) -> int:
+    """What one token takes in the cache, found by running one."""
+    sizes = []
+
+    def measure(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        sizes.append((key.numel() + value.numel()) * attention_dtype(value).itemsize)
+        return value.new_zeros(1, query.shape[1], value.shape[2])
+
+    zero = torch.zeros(1, dtype=torch.long, device=model.device)
+    model(zero, zero, measure)
+    return sum(sizes)
+
+
+class Cache:
+    """For each layer, keys and values as [key heads, capacity, width], allocated on first use."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = attention_dtype(value)
+        if layer not in self._layers:
+            keys, values = (x.new_empty(x.shape[1], self.capacity, x.shape[2], dtype=dtype) for x in (key, value))
+            self._layers[layer] = keys, values
+        keys, values = self._layers[layer]
+        keys.index_copy_(1, slots, key.to(dtype).transpose(0, 1))
+        values.index_copy_(1, slots, value.to(dtype).transpose(0, 1))
+        return keys, values
+
+
+class CacheAttention:
+    """One pass's attention. Every row is stored before any attends, so rows can be each other's prefix."""
+
+    def __init__(self, cache: Cache, plan: Plan, device: torch.device) -> None:
+        self._cache, self._device = cache, device
+        self._counts = np.array([count for count, _ in plan.spans])
+        lengths = np.array([len(slots) for _, slots in plan.spans])
+        # Row r sees the slots table[starts[r]] to table[starts[r] + positions[r]], the last of which is its own.
+        self._table = np.concatenate([slots for _, slots in plan.spans])
+        self._starts = np.repeat(lengths.cumsum() - lengths, self._counts)
+        self._positions = np.arange(len(plan.tokens)) + np.repeat(lengths - self._counts.cumsum(), self._counts)
+        self.positions = self._tensor(self._positions)
+        self._slots = self._tensor(self._table[self._starts + self._positions])
+        self._index = [torch.from_numpy(x) for x in (self._table, self._starts, self._positions)]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = self._cache.store(layer, self._slots, key, value)
+        query = query.to(keys.dtype)
+        rows, heads, width = query.shape
+        out = query.new_empty(rows, heads, values.shape[2])
+        plain = scoring.softcap is None and scoring.sinks is None and keys.shape == values.shape
+        if plain and native.accepts(width, query):
+            sizes = rows, len(keys), heads // len(keys), width, self._cache.capacity, scoring.window or 0
+            native.call("cache_attention", query, keys, values, *self._index, out, *sizes, float(scoring.scale))
+            return out
+        for chosen, slots, block in self._blocks:
+            out[chosen] = block.attend(
+                query[chosen], keys.transpose(0, 1)[slots], values.transpose(0, 1)[slots], scoring
+            )
+        return out
+
+    @cached_property
+    def _blocks(self) -> list[tuple[Tensor, Tensor, Block]]:
+        """For the PyTorch path: decoding rows go in padded batches, and a prompt's rows go in runs."""
+        ends = self._counts.cumsum()
+        decoding = ends[self._counts == 1] - 1
+        batch = max(1, GATHERED_KEYS // int(self._positions.max() + 1))
+        groups = [decoding[start : start + batch, None] for start in range(0, len(decoding), batch)]
+        for count, end in zip(self._counts[self._counts > 1], ends[self._counts > 1], strict=True):
+            starts = range(end - count, end, BLOCK_ROWS)
+            groups += [np.arange(start, min(start + BLOCK_ROWS, end))[None] for start in starts]
+        return [self._block(rows) for rows in groups]
+
+    def _block(self, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor, Block]:
+        positions = self._positions[rows]
+        steps = np.arange(positions.max() + 1)
+        # Padding repeats the last slot: an unwritten one could hold a NaN, which no mask hides.
+        slots = self._table[self._starts[rows[:, :1]] + np.minimum(steps, positions[:, -1:])]
+        distance = self._tensor(positions[..., None] - steps)
+        return self._tensor(rows), self._tensor(slots), Block(distance >= 0, distance)
+
+    def _tensor(self, array: NDArray[np.int64]) -> Tensor:
+        return torch.as_tensor(array, device=self._device)

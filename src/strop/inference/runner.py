@@ -1,0 +1,50 @@
+"""Run the model for a plan."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from strop.inference.cache import Cache, CacheAttention
+from strop.inference.request import Request
+from strop.inference.scheduler import Plan
+from strop.model.model import Model
+
+
+class Runner(Protocol):
+    def logits(self, plan: Plan) -> Tensor:
+        """The next token's logits for each of the plan's ready requests: [ready, vocabulary]."""
+
+
+class TreeRunner:
+    def __init__(self, model: Model, capacity: int) -> None:
+        self._model = model
+        self._cache = Cache(capacity)
+
+    def logits(self, plan: Plan) -> Tensor:
+        model, device = self._model, self._model.device
+        attend = CacheAttention(self._cache, plan, device)
+        hidden = model(torch.tensor(plan.tokens, device=device), attend.positions, attend)
+        rows = list(dict.fromkeys(plan.ready_rows))  # replies that are equal so far share a row
+        logits = model.logits(hidden[rows])
+        if len(rows) == len(plan.ready_rows):
+            return logits
+        place = {row: index for index, row in enumerate(rows)}
+        return logits[[place[row] for row in plan.ready_rows]]
+
+
+class SequenceRunner:
+    """For a model that cannot share prefixes: each request runs alone, on a cache of the model's own kind."""
+
+    def __init__(self, model: Model) -> None:
+        self._model: Any = model
+        self._states: dict[Request, dict[str, Any]] = {}
+
+    def logits(self, plan: Plan) -> Tensor:
+        previous, self._states, rows = self._states, {}, []
+        for request in plan.ready:
+            state = previous.pop(request, {})
+            tokens = torch.tensor(request.tokens[-1:] if state else request.tokens, device=self._model.device)
+            logits, self._states[request] = self._model.extend(tokens, state)
+            rows.append(logits)
+        return torch.stack(rows) if rows else torch.empty(0, 0)

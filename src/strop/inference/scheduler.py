@@ -1,0 +1,92 @@
+"""Decide which tokens the next forward pass computes."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.inference.request import Request
+from strop.inference.tree import ROOT, PrefixTree
+
+
+@dataclass
+class Plan:
+    """One forward pass, with a row for each distinct token that is not in the cache.
+
+    Each of `spans` is a run of rows from one sequence: their count, and the sequence's slots up to the last of them.
+    Each of `ready` samples its next token from the row that is beside it in `ready_rows`.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    spans: list[tuple[int, NDArray[np.int64]]] = field(default_factory=list)
+    ready: list[Request] = field(default_factory=list)
+    ready_rows: list[int] = field(default_factory=list)
+    row_of_slot: dict[int, int] = field(default_factory=dict)
+
+
+class Scheduler:
+    """First come, first served. When the cache is full, the youngest request gives up its slots and waits."""
+
+    def __init__(self, capacity: int, max_sequences: int, tokens_per_pass: int) -> None:
+        self.tree = PrefixTree(capacity)
+        self.waiting: deque[Request] = deque()
+        self.running: dict[Request, None] = {}  # oldest first
+        self._max_sequences = max_sequences
+        self._tokens_per_pass = tokens_per_pass
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def plan(self) -> Plan:
+        while sum(len(request.tokens) - request.cached for request in self.running) > self.tree.free:
+            self._preempt()
+        plan = Plan()
+        for request in self.running:
+            self._extend(request, plan)
+        while self.waiting and len(self.running) < self._max_sequences and len(plan.tokens) < self._tokens_per_pass:
+            # A slot is left for each running request's next token, or the newcomer would be preempted at once.
+            if self.tree.needed(self.waiting[0].tokens) + len(self.running) > self.tree.free:
+                break
+            request = self.waiting.popleft()
+            self.running[request] = None
+            self._extend(request, plan)
+        return plan
+
+    def remove(self, request: Request) -> None:
+        if request in self.running:
+            del self.running[request]
+            self.tree.release(request.slots[: request.cached].tolist())
+            request.cached = 0
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def forget(self) -> None:
+        """Empty the cache. Running requests keep their tokens, and compute them again."""
+        while self.running:
+            self._preempt()
+        self.tree = PrefixTree(self.tree.capacity)
+
+    def _preempt(self) -> None:
+        youngest = next(reversed(self.running))
+        self.remove(youngest)
+        self.waiting.appendleft(youngest)
+
+    def _extend(self, request: Request, plan: Plan) -> None:
+        """Hold the request's next tokens. One that another request added to this very plan counts as cached."""
+        first_row = len(plan.tokens)
+        slot = int(request.slots[request.cached - 1]) if request.cached else ROOT
+        while request.cached < len(request.tokens) and len(plan.tokens) < self._tokens_per_pass:
+            token = request.tokens[request.cached]
+            slot, new = self.tree.hold(slot, token)
+            request.slots[request.cached] = slot
+            request.cached += 1
+            last = request.cached == len(request.tokens)
+            if new or (last and slot not in plan.row_of_slot):  # logits are not cached, so the last token always runs
+                plan.row_of_slot[slot] = len(plan.tokens)
+                plan.tokens.append(token)
+            if last:
+                plan.ready.append(request)
+                plan.ready_rows.append(plan.row_of_slot[slot])
+        if len(plan.tokens) > first_row:
+            plan.spans.append((len(plan.tokens) - first_row, request.slots[: request.cached]))

@@ -1,0 +1,106 @@
+"""Attention for tokens that are laid out as a flat list of rows, whatever trees they form."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+BLOCK_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer scores keys. `sinks` holds, for each head, a logit that takes attention and gives no value."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+class Attend(Protocol):
+    """Decides what each row sees: the trainer's tree, or the engine's cache. The model does not know which."""
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """query [rows, heads, width], key and value [rows, key heads, width] -> [rows, heads, width]."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Which of a few keys a few queries may see: `visible` and `distance` (in positions) are [batch, queries, keys]."""
+
+    visible: Tensor
+    distance: Tensor
+    _biases: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Each is [batch, tokens, heads, width], as is the result."""
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        bias, group = self._bias(scoring.window, query.dtype), query.shape[1] // key.shape[1]
+        plain = scoring.softcap is None and scoring.sinks is None
+        if group > 1 and not (plain and query.is_cpu):  # on a GPU, the fused kernel that takes a mask needs equal heads
+            key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+        if plain:
+            out = functional.scaled_dot_product_attention(
+                query, key, value, bias, scale=scoring.scale, enable_gqa=group > 1
+            )
+            return out.transpose(1, 2)
+        scores = (query @ key.mT).float() * scoring.scale
+        if scoring.softcap is not None:
+            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+        scores = scores + bias
+        if scoring.sinks is not None:
+            scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+        return (scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value).transpose(1, 2)
+
+    def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (window, dtype) not in self._biases:
+            visible = self.visible & (self.distance < window) if window else self.visible
+            self._biases[window, dtype] = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
+        return self._biases[window, dtype]
+
+
+def attention_dtype(value: Tensor) -> torch.dtype:
+    """On a CPU, attention in bfloat16 is slower than in float32."""
+    return torch.float32 if value.is_cpu else value.dtype
+
+
+class TreeAttention:
+    """Each row attends to its ancestors and itself. Rows are in depth-first order, and `positions` are depths.
+
+    In that order, the ancestors of a block of rows that lie before it are all ancestors of its first row. So a
+    block needs only one path and itself as keys, and no mask covers the whole batch.
+    """
+
+    def __init__(self, positions: NDArray[np.int64], device: torch.device) -> None:
+        self._blocks: list[Block] = []
+        keys = []
+        path = np.zeros(0, dtype=np.int64)
+        for start in range(0, len(positions), BLOCK_ROWS):
+            rows = np.arange(start, min(start + BLOCK_ROWS, len(positions)))
+            seen = np.concatenate([path[: positions[start]], rows])
+            # A key stays an ancestor until a later row is no deeper than it is.
+            later = rows[:, None] > seen
+            closed = np.logical_or.accumulate(later & (positions[rows, None] <= positions[seen]))
+            visible = (rows[:, None] >= seen) & ~closed
+            distance = (positions[rows, None] - positions[seen]).astype(np.int32)
+            self._blocks.append(Block(*(torch.as_tensor(x[None], device=device) for x in (visible, distance))))
+            keys.append(seen)
+            path = seen[visible[-1]]
+        self._keys = [torch.as_tensor(seen, device=device) for seen in keys]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        dtype = attention_dtype(value)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        return torch.cat(
+            [
+                block.attend(
+                    queries[None], key.index_select(0, seen)[None], value.index_select(0, seen)[None], scoring
+                )[0]
+                for block, queries, seen in zip(self._blocks, query.split(BLOCK_ROWS), self._keys, strict=True)
+            ]
+        )

@@ -1,0 +1,144 @@
+"""Our decoder, for Llama, Mistral, Qwen2 and Qwen3. Its parameters have the names that `transformers` gives them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from strop.model import kernels
+from strop.model.attention import Attend, Scoring
+from strop.model.model import Model, project
+
+
+def covers(config: PreTrainedConfig) -> bool:
+    return (
+        config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+        and config.hidden_act == "silu"
+        and config.rope_parameters.get("partial_rotary_factor", 1.0) == 1.0
+    )
+
+
+def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    return getattr(config, "sliding_window", None) if not kinds or kinds[layer] == "sliding_attention" else None
+
+
+def _head_width(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: PreTrainedConfig, layer: int) -> None:
+        super().__init__()
+        width = _head_width(config)
+        queries, keys = config.num_attention_heads * width, config.num_key_value_heads * width
+        output_bias = config.model_type in ("llama", "qwen3") and config.attention_bias
+        bias = output_bias or config.model_type == "qwen2"
+        self.q_proj = Linear(config.hidden_size, queries, bias)
+        self.k_proj = Linear(config.hidden_size, keys, bias)
+        self.v_proj = Linear(config.hidden_size, keys, bias)
+        self.o_proj = Linear(queries, config.hidden_size, output_bias)
+        self.q_norm = RMSNorm(width, config.rms_norm_eps) if config.model_type == "qwen3" else None
+        self.k_norm = RMSNorm(width, config.rms_norm_eps) if config.model_type == "qwen3" else None
+        self.layer, self.width = layer, width
+        self.scoring = Scoring(width**-0.5, None if config.model_type == "llama" else sliding_window(config, layer))
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x, heads = x.to(self.q_proj.weight.dtype), (x.shape[0], -1, self.width)
+        query, key, value = self.q_proj(x).view(heads), self.k_proj(x).view(heads), self.v_proj(x).view(heads)
+        if self.q_norm and self.k_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key = kernels.rope(query, cos, sin), kernels.rope(key, cos, sin)
+        return self.o_proj(attend(self.layer, query, key, value, self.scoring).flatten(1))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        bias = config.model_type == "llama" and config.mlp_bias
+        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias)
+        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.gate_proj.weight.dtype)
+        return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: PreTrainedConfig, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Stack(nn.Module):
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        # Given a weight, the embedding skips its random initialisation, which is slow even on the meta device.
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), False)
+        self.layers = nn.ModuleList(Layer(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+
+class Decoder(Model):
+    """Made without weights: `load_state_dict(..., assign=True)` supplies them."""
+
+    frequencies: Tensor
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        with torch.device("meta"):
+            self.model = Stack(config)
+            self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, False)
+        rope, width = config.rope_parameters, _head_width(config)
+        frequencies, self.rope_scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0
+        if rope["rope_type"] != "default":
+            frequencies, self.rope_scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        self.register_buffer("frequencies", frequencies, persistent=False)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        angles = positions[:, None] * self.frequencies
+        cos, sin = angles.cos() * self.rope_scale, angles.sin() * self.rope_scale
+        x = self.model.embed_tokens(tokens).float()  # the residual stream is float32 in any precision
+        for layer in self.model.layers:
+            x = layer(x, cos, sin, attend)
+        return self.model.norm(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return project(hidden, (self.lm_head or self.model.embed_tokens).weight)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.model.layers)
+
+    def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        config = copy.deepcopy(self.config)
+        config.dtype = next(iter(tensors.values())).dtype
+        config.save_pretrained(folder)
+        save_torch_state_dict(dict(tensors), folder)

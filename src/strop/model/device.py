@@ -1,0 +1,63 @@
+"""Choose the device and the precision, and own the thread that computes."""
+
+import asyncio
+import ctypes
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from strop.core.errors import RunError, UsageError
+
+T = TypeVar("T")
+
+# Sampler and trainer take turns on one thread: the event loop stays free, and they never fight over cores.
+_THREAD = ThreadPoolExecutor(1, thread_name_prefix="strop-compute")
+
+
+async def compute(function: Callable[[], T]) -> T:
+    """Run `function` on the compute thread, after all the work that was sent there before."""
+    try:
+        return await asyncio.wrap_future(_THREAD.submit(function))
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise RunError(
+            "The device ran out of memory. Lower trainer.tokens_per_microbatch or inference.cache_gib, "
+            "or set trainer.recompute = true."
+        ) from error
+
+
+def compute_now(function: Callable[[], T]) -> T:
+    """As `compute`, but blocking, for work that a cancellation must not separate from its caller."""
+    return _THREAD.submit(function).result()
+
+
+def choose_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, present in available.items() if present)
+    if not available[name]:
+        raise UsageError(f'device = "{name}", but torch {torch.__version__} finds no such device. Use "auto" or "cpu".')
+    return torch.device(name)
+
+
+def compute_dtype(device: torch.device, name: str) -> torch.dtype:
+    """The type of matrix products. "auto" is bfloat16 where the hardware has it, since emulation is ten times slower."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors' pages. By default it returns them, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(top_pad, 2**26)
+        mallopt(mmap_threshold, 2**25)

@@ -1,0 +1,108 @@
+"""The decoder's operations. Each uses its fused kernel where that applies, and else its plain PyTorch twin."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from strop.model import native
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[rows, in] -> [rows, out]. The kernel serves sampling, whose few rows a general matrix product handles badly."""
+    outputs, width = weight.shape
+    if not torch.is_inference_mode_enabled() or outputs % 4 or not native.accepts(width, x, weight):
+        return functional.linear(x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype))
+    out = x.new_empty(x.shape[0], outputs)
+    native.call("linear", x, weight, out, x.shape[0], outputs, width)
+    return out if bias is None else out.add_(bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """[..., width] -> [..., width], in float32."""
+    x, weight = x.float(), weight.float()
+    if native.accepts(x.shape[-1], x):
+        return _apply(_RMSNorm, x, weight, eps)
+    return functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate x [rows, heads, width] by each row's angles [rows, width / 2], in float32."""
+    x = x.float()
+    if native.accepts(cos.shape[-1], x):
+        return _apply(_Rope, x, cos, sin, 1.0)
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    if native.accepts(gate.shape[-1], gate, up):
+        return _apply(_SwiGLU, gate, up)
+    return functional.silu(gate) * up
+
+
+def _apply(function: Any, *arguments: Any) -> Tensor:
+    """Skip autograd's bookkeeping when sampling: at a few rows it costs more than the kernel."""
+    return function.apply(*arguments) if torch.is_grad_enabled() else function.run(*arguments)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def run(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, width = x.new_empty(x.shape), x.shape[-1]
+        native.call("rms_norm", x, weight, out, x.numel() // width, width, float(eps))
+        return out
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = float(eps)
+        return _RMSNorm.run(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        rows, width = x.numel() // x.shape[-1], x.shape[-1]
+        dx, dweight = x.new_empty(x.shape), x.new_zeros((rows + 63) // 64, width)
+        native.call("rms_norm_backward", dout, x, weight, dx, dweight, rows, width, ctx.eps)
+        return dx, dweight.sum(0), None
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def run(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+        out = x.new_empty(x.shape)
+        native.call("rope", x, cos, sin, out, x.shape[0], x.shape[1], cos.shape[1], direction)
+        return out
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _Rope.run(x, cos, sin, direction)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _Rope.run(dout, cos, sin, -1.0), None, None, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def run(gate: Tensor, up: Tensor) -> Tensor:
+        out = gate.new_empty(gate.shape)
+        native.call("swiglu", gate, up, out, gate.numel())
+        return out
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _SwiGLU.run(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        native.call("swiglu_backward", dout, gate, up, dgate, dup, gate.numel())
+        return dgate, dup

@@ -1,0 +1,78 @@
+"""What the sampler and the trainer ask of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
+
+from strop.model import kernels
+from strop.model.attention import Attend
+
+
+class Model(nn.Module, ABC):
+    """A causal language model over flat rows of tokens."""
+
+    shares_prefixes = True
+    """False if `forward` ignores `attend`, as a recurrent model must. Its rows are then always one sequence."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.generation = GenerationConfig.from_model_config(config)
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[rows] -> final hidden states [rows, width]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, width] -> float32 [rows, vocabulary]."""
+
+    @abstractmethod
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers: the units of recomputation."""
+
+    @abstractmethod
+    def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        """Write `tensors`, named as in `named_parameters`, and the configuration, in Hugging Face format."""
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Set the type of the matrix products. Buffers, such as rotary frequencies, keep their precision."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.generation.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    @property
+    def context_tokens(self) -> int:
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this length its frequencies change, for earlier tokens too
+            return rope["original_max_position_embeddings"]
+        return getattr(config, "max_position_embeddings", None) or 8192  # some models have no limit of their own
+
+
+def project(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The output projection, with float32 precision whatever the weight's type."""
+    logits = kernels.linear(hidden, weight)
+    if logits.dtype != torch.float32:
+        # bfloat16 rounds a logit near 20 to a multiple of 1/8, which alone would part sampler and trainer. A matrix
+        # product accumulates in float32 before it rounds, so a second one recovers what the first rounded away.
+        with torch.no_grad():
+            remainder = torch.addmm(logits, hidden.to(weight.dtype), weight.T, beta=-1)
+        logits = logits.float().add_(remainder)
+    return logits if bias is None else logits + bias

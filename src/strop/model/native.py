@@ -1,0 +1,67 @@
+"""Compile `kernels.c` for this processor on first use, and call it. Without a compiler there are no kernels."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_SOURCE = Path(__file__).with_name("kernels.c")
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-fPIC"]
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    if os.environ.get("STROP_KERNELS") == "0":
+        return None
+    try:
+        return ctypes.CDLL(str(_build()))
+    except (OSError, subprocess.SubprocessError):
+        logging.getLogger("strop").info("No C compiler with OpenMP was found, so plain PyTorch runs, more slowly.")
+        return None
+
+
+def _build() -> Path:
+    def cc(*arguments: str | Path) -> bytes:
+        command = [os.environ.get("CC", "cc"), *_FLAGS, *arguments]
+        return subprocess.run(command, input=b"", capture_output=True, check=True, timeout=120).stdout
+
+    # The compiler's macros name its version and the processor's features: machines may share a home folder.
+    macros = sorted(cc("-dM", "-E", "-xc", "-").splitlines())
+    digest = hashlib.sha256(_SOURCE.read_bytes() + repr((_FLAGS, macros)).encode()).hexdigest()[:16]
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strop" / f"kernels-{digest}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            cc("-shared", _SOURCE, "-o", Path(folder, path.name), "-lm")
+            Path(folder, path.name).replace(path)
+    return path
+
+
+def accepts(width: int, *tensors: Tensor) -> bool:
+    """Whether the kernels can run on these tensors, in rows of `width`."""
+    return all(tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors) and _fits(width)
+
+
+@cache
+def _fits(width: int) -> bool:
+    library = _library()
+    return library is not None and width % library.lanes() == 0
+
+
+def call(name: str, *arguments: Tensor | int | float) -> None:
+    """Run a kernel. Inputs are made contiguous here; outputs must be so already."""
+    held = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
+    getattr(_library(), name)(*map(_to_c, held))
+
+
+def _to_c(value: Tensor | int | float) -> ctypes.c_void_p | ctypes.c_int64 | ctypes.c_double:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_void_p(value.data_ptr())

@@ -1,0 +1,56 @@
+"""Summaries of groups, as flat metrics. A mean of nothing is None, never 0."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from strop.core.trace import Group, Trace
+
+Metrics = dict[str, float | None]
+
+
+def scores(traces: Sequence[Trace]) -> Metrics:
+    """Mean rewards of the rollouts that have them, the count of failures, and the share that was cut off."""
+    scored = [trace for trace in traces if trace.reward is not None]
+    parts = defaultdict(list)
+    for trace in scored:
+        for name, value in trace.rewards.items():
+            parts[f"reward/{name}"].append(value)
+    return {
+        "reward": _mean([trace.reward for trace in traces if trace.reward is not None]),
+        **{key: _mean(values) for key, values in parts.items()},
+        "errors": len(traces) - len(scored),
+        "truncated": _mean([trace.truncated for trace in traces]),
+    }
+
+
+def scores_by_env(groups: Sequence[Group], prefix: str) -> Metrics:
+    traces = defaultdict(list)
+    for group in groups:
+        traces[group.env] += group.traces
+    return {f"{prefix}/{env}/{key}": value for env in traces for key, value in scores(traces[env]).items()}
+
+
+def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
+    """For the groups that train the weights of `version`."""
+    traces = [trace for group in groups for trace in group.traces]
+    nodes = [node for trace in traces for node in trace.nodes if node.versions]
+    tokens = sum(int(node.sampled_mask.sum()) for node in nodes)
+    seconds: dict[str, float] = defaultdict(float)
+    for trace in traces:
+        for name, spent in trace.reward_seconds.items():
+            seconds[f"time/reward/{name}"] += spent
+    return {
+        **scores(traces),
+        **scores_by_env(groups, "env"),
+        "signal": _mean([len({trace.reward for trace in group.traces} - {None}) > 1 for group in groups]),
+        # The mean surprise of sampled tokens estimates the entropy without bias, and needs no forward pass.
+        "entropy": -sum(float(node.logprobs.sum()) for node in nodes) / tokens if tokens else None,
+        "staleness/max": max((version - node.versions[0].version for node in nodes), default=0),
+        "tokens/sampled": tokens,
+        **seconds,
+    }
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None

@@ -1,0 +1,36 @@
+"""The `[rollout]` and `[eval]` tables."""
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from strop.core.sampler import SamplingParams
+from strop.core.settings import Settings
+
+
+class RolloutSettings(Settings):
+    groups_per_step: PositiveInt = 4
+    group_size: PositiveInt = 8
+    max_tokens: PositiveInt = 256
+    """For each reply."""
+    temperature: NonNegativeFloat = 1.0
+    top_p: float = Field(1.0, gt=0, le=1)
+    """This, `top_k` and `min_p` are refused for training, where they would make sampler and trainer disagree."""
+    top_k: NonNegativeInt = 0
+    min_p: float = Field(0.0, ge=0, le=1)
+    max_staleness: NonNegativeInt = 0
+    """Optimizer steps between sampling a token and training on it."""
+    timeout_seconds: PositiveFloat = 3600.0
+    """For one rollout and its rewards."""
+
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(self.max_tokens, self.temperature, self.top_p, self.top_k, self.min_p)
+
+
+class EvalSettings(Settings):
+    every: NonNegativeInt = 10
+    """In steps; also before the first and after the last. 0 turns evaluation off."""
+    tasks: PositiveInt = 64
+    """The first of each environment's evaluation tasks."""
+    samples: PositiveInt = 1
+    """For each task."""
+    temperature: NonNegativeFloat | None = None
+    """By default that of the rollouts. 0 is greedy."""

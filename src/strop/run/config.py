@@ -1,0 +1,143 @@
+"""Read settings from a file, a mapping and overrides; write them; compare them."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from strop.core.errors import UsageError
+from strop.core.settings import validate
+from strop.core.task import jsonable
+from strop.run.settings import Config
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_SECRET = re.compile(r"(^|_)(api_?key|secret|secret_key|access_key|password|token)$", re.IGNORECASE)
+_TEXT_KEYS = ("model", "output_dir")
+
+
+def from_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """The settings that `[CONFIG.toml] [key=value ...]` gives."""
+    values: dict[str, Any] = {}
+    if arguments and ("=" not in arguments[0] or (arguments[0].endswith(".toml") and os.path.isfile(arguments[0]))):  # noqa: PTH113 (it takes a name of any length)
+        values, arguments = read_file(Path(arguments[0])), arguments[1:]
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not all(key.split(".")):
+            raise UsageError(f'"{argument}" is not key=value. One configuration file may come first, then overrides.')
+        _assign(values, key, text if key in _TEXT_KEYS and not text.startswith(('"', "'")) else _value(text))
+    return values
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.expanduser().read_bytes()
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"The configuration file {path} cannot be read: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+
+
+def resolve(source: Source) -> tuple[Config, dict[int, Any]]:
+    """The checked settings, and any `Env` objects that stood among the environments, by their index."""
+    if not isinstance(source, Mapping | str | os.PathLike):
+        raise UsageError(f"The configuration is a dict or the path of a TOML file, not {source!r:.80}.")
+    values = _plain(source) if isinstance(source, Mapping) else read_file(Path(source))
+    entries = values.get("env", [])
+    tables, objects = [], {}
+    for index, entry in enumerate(entries if isinstance(entries, list) else [entries]):
+        table = entry if isinstance(entry, dict) else {"name": entry}
+        if hasattr(table.get("name"), "eval_tasks"):
+            objects[index] = table["name"]
+            table = {**table, "name": f"python:{objects[index].name or 'env'}"}
+        tables.append(table)
+    return validate(Config, {**values, "env": tables}), objects
+
+
+def stored(config: Config) -> dict[str, Any]:
+    """The settings as a run keeps them: values that TOML can hold, and no secrets."""
+    return _storable(config.model_dump())
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(stored(config))
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+    """For each dotted key whose value differs, a line that says how."""
+    old, new = dict(_flatten(before)), dict(_flatten(after))
+
+    def show(values: Mapping[str, Any], key: str) -> str:
+        return repr(values[key]) if key in values else "unset"
+
+    return {
+        key: f"{key}: {show(old, key)} -> {show(new, key)}" for key in {**old, **new} if old.get(key) != new.get(key)
+    }
+
+
+def _value(text: str) -> Any:
+    try:
+        parsed = tomllib.loads(f"value = {text}")
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+    commented = "#" in text and not isinstance(parsed["value"], str | list | dict)
+    return text if commented or len(parsed) > 1 else parsed["value"]
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    parts = key.split(".")
+    if parts[0] == "env" and isinstance(values.get("env"), dict):  # `[env]` is taken for `[[env]]`
+        values["env"] = [values["env"]]
+    if parts[0] == "env" and len(parts) > 1 and not parts[1].isdecimal():
+        raise UsageError(f'"{key}" needs the number of the environment, as in env.0.{".".join(parts[1:])}.')
+    holder: Any = values
+    for depth, part in enumerate(parts):
+        above, last = ".".join(parts[:depth]), depth == len(parts) - 1
+        empty: Any = [] if not last and parts[depth + 1].isdecimal() else {}
+        place: str | int = part
+        if isinstance(holder, list) and part.isdecimal():
+            if (place := int(part)) > len(holder):
+                raise UsageError(f'"{key}" skips an entry: the next one is {above}.{len(holder)}.')
+            holder.extend([empty] * (place == len(holder)))
+        elif isinstance(holder, dict):
+            holder.setdefault(part, empty)
+        else:
+            raise UsageError(f'"{key}" cannot be set, because "{above}" is not a table.')
+        if last:
+            holder[place] = value
+        holder = holder[place]
+
+
+def _plain(value: Any) -> Any:
+    """A copy in the types that a TOML file would give."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = {str(key): item for key, item in value.items() if item is not None}
+        return {
+            key: _storable(item) for key, item in kept.items() if not (isinstance(item, str) and _SECRET.search(key))
+        }
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    return value if isinstance(value, str | int | float) else str(jsonable(value))
+
+
+def _flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping | list):
+        yield prefix[:-1], value
+        return
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from _flatten(item, f"{prefix}{key}.")

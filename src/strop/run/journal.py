@@ -1,0 +1,70 @@
+"""Send the loop's results to the run directory and the display."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from rich.progress import Progress
+
+from strop.algorithms.objective import Objective
+from strop.core.records import trace_line
+from strop.core.trace import Group, Trace
+from strop.orchestrator.loop import Position
+from strop.orchestrator.metrics import Metrics
+from strop.run.directory import RunDirectory
+from strop.run.display import step_lines
+from strop.run.settings import Config
+from strop.trainer.trainer import Trainer
+
+log = logging.getLogger("strop")
+
+
+class RunJournal:
+    def __init__(
+        self, directory: RunDirectory, config: Config, objective: Objective, trainer: Trainer, progress: Progress
+    ) -> None:
+        self._directory = directory
+        self._config = config
+        self._objective = objective
+        self._trainer = trainer
+        self._progress = progress
+        self._saved = trainer.version
+        self._bar = progress.add_task("", total=config.steps, completed=trainer.version)
+
+    def traces(self, step: int, split: Literal["train", "eval"], groups: Sequence[Group]) -> None:
+        lines = []
+        for index, group in enumerate(groups):
+            advantages = self._objective.advantages(group) if split == "train" else [None] * len(group.traces)
+            for trace, advantage in zip(group.traces, advantages, strict=True):
+                lines.append(trace_line(trace, step=step, split=split, env=group.env, group=index, advantage=advantage))
+        self._directory.add_traces(split, step, lines)
+        warn_of_failures([trace for group in groups for trace in group.traces])
+
+    def metrics(self, step: int, metrics: Metrics) -> None:
+        self._directory.add_metrics(step, metrics)
+        self._progress.update(self._bar, completed=step)
+        for line in step_lines(step, self._config.steps, metrics):
+            log.info("%s", line)
+
+    def evaluated(self, step: int) -> bool:
+        row = self._directory.last_row
+        return row.get("step") == step and "time/eval" in row
+
+    async def checkpoint(self, position: Position, *, last: bool) -> None:
+        settings = self._config.checkpoint
+        if position.step > self._saved and (last or (settings.every and position.step % settings.every == 0)):
+            self._saved = position.step  # a save that fails is not tried again on the way out
+            with self._directory.checkpoints.saving(position.step, position.rollouts, settings.keep) as folder:
+                self._trainer.save(folder)
+            log.info("Saved a checkpoint at step %d.", position.step)
+
+
+def warn_of_failures(traces: Sequence[Trace]) -> None:
+    """One line for each kind of failure, with an example."""
+    failed = defaultdict(list)
+    for trace in traces:
+        if trace.error:
+            failed[trace.error.kind].append(f"{trace.task.label}: {trace.error.message}")
+    for examples in failed.values():
+        log.warning("%d of %d rollouts failed and are left out, as on %s", len(examples), len(traces), examples[0])

@@ -1,0 +1,53 @@
+"""What a finished run returns and prints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from strop.core.records import trace_from
+from strop.core.trace import Trace
+from strop.run.directory import RunDirectory, read_lines
+from strop.run.display import evaluations, printable
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """`metrics` holds the rows of `metrics.jsonl`. Printing the result says what the model learnt."""
+
+    output_dir: Path
+    model_dir: Path
+    metrics: list[dict[str, Any]] = field(repr=False)
+
+    def __str__(self) -> str:
+        return printable("\n".join([*self._comparison(), f"The model is in {self.model_dir}"]))
+
+    def _comparison(self) -> Iterator[str]:
+        rows = [row for row in self.metrics if evaluations(row)]
+        if len(rows) < 2:
+            return
+        first, last = rows[0], rows[-1]
+        for env, scores in evaluations(last).items():
+            yield f"{env}, on unseen tasks, step {first['step']} -> step {last['step']}:"
+            before = evaluations(first).get(env, {})
+            yield from (f"  {name}: {before[name]:.3f} -> {scores[name]:.3f}" for name in scores if name in before)
+        old, new = (self._scored(row["step"]) for row in (first, last))
+        if both := [task for task in new if task in old]:
+            task = max(both, key=lambda task: new[task]["reward"] - old[task]["reward"])
+            yield f"\nThe task that improved most:\n{_quoted(_question(trace_from(new[task])))}"
+            for title, record in (("Before", old[task]), ("After", new[task])):
+                yield f"{title}, with reward {record['reward']:.2f}:\n{_quoted(trace_from(record).reply)}"
+        yield ""
+
+    def _scored(self, step: int) -> dict[str, dict[str, Any]]:
+        records = read_lines(RunDirectory(self.output_dir).traces("eval", step))
+        return {record["task_id"]: record for record in records if record["reward"] is not None}
+
+
+def _quoted(text: str) -> str:
+    shown = text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}"
+    return "\n".join(f"  | {line}" for line in shown.split("\n"))
+
+
+def _question(trace: Trace) -> str:
+    return next((message.content for message in trace.messages if message.role == "user"), "")

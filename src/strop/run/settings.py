@@ -1,0 +1,58 @@
+"""All the settings of a run, composed from each component's own."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from strop.algorithms.settings import ObjectiveSettings
+from strop.core.errors import UsageError
+from strop.core.settings import Settings
+from strop.envs.settings import EnvSettings
+from strop.inference.settings import InferenceSettings
+from strop.orchestrator.settings import EvalSettings, RolloutSettings
+from strop.trainer.settings import OptimizerSettings, TrainerSettings
+
+
+class CheckpointSettings(Settings):
+    every: NonNegativeInt = 10
+    """In steps. There is always one when a run ends or is stopped; with 0 there is no other."""
+    keep: PositiveInt = 2
+
+
+class Config(Settings):
+    """One configuration serves every command, and each reads the tables that concern it."""
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    """A hub id or a folder."""
+    output_dir: str | None = Field(None, min_length=1)
+    """By default under `runs/`, named for the environments. Running again resumes."""
+    steps: PositiveInt = 100
+    seed: int = 0
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of matrix products: by default bfloat16 where the hardware has it. Weights are always updated in float32."""
+    env: list[EnvSettings] = []  # noqa: RUF012 (pydantic copies it)
+    rollout: RolloutSettings = RolloutSettings()
+    objective: ObjectiveSettings = Field(default_factory=ObjectiveSettings)
+    optimizer: OptimizerSettings = OptimizerSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    inference: InferenceSettings = InferenceSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+
+
+def check_trainable(config: Config) -> None:
+    """Refuse settings that are fine for sampling, and under which training would be wrong or learn nothing."""
+    rollout = config.rollout
+    for key in ("top_p", "top_k", "min_p"):
+        if getattr(rollout, key) != RolloutSettings.model_fields[key].default:
+            raise UsageError(
+                f"rollout.{key} cannot be used in training: the sampler would draw from another distribution than "
+                "the one that is trained. Remove it, and lower rollout.temperature instead."
+            )
+    if rollout.temperature < 0.01:
+        raise UsageError("rollout.temperature must be at least 0.01 in training: equal replies teach nothing.")
+    if rollout.group_size < 2:
+        raise UsageError("rollout.group_size must be at least 2 in training: replies are each other's baseline.")
+    if config.env and not any(env.weight for env in config.env):
+        raise UsageError("Every environment has weight = 0, so there is nothing to train on.")

@@ -1,0 +1,96 @@
+"""AdamW on float32 weights, for a model that may compute in a lower precision."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from strop.model.model import Model
+from strop.trainer.settings import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """The rate of step 1 to `steps`. Neither the first nor the last is 0, which would waste its rollouts."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.decay]
+    return settings.lr * left + settings.min_lr * (1 - left)
+
+
+class Optimizer:
+    """Takes a float32 model, keeps its weights as `masters`, and leaves it computing in `dtype`.
+
+    In bfloat16 a typical update is smaller than a weight's last bit, and would be rounded away.
+    """
+
+    def __init__(self, model: Model, dtype: torch.dtype, settings: OptimizerSettings) -> None:
+        self._max_norm = settings.max_grad_norm or math.inf
+        self.masters: dict[str, Tensor] = dict(model.named_parameters())
+        self._copies: dict[Tensor, Tensor] = {}
+        if dtype != torch.float32:
+            self.masters = {name: parameter.detach() for name, parameter in self.masters.items()}
+            model.cast(dtype)
+            for name, parameter in model.named_parameters():
+                self._copies[parameter] = self.masters[name]
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
+        matrices = [master for master in self.masters.values() if master.ndim > 1]
+        vectors = [master for master in self.masters.values() if master.ndim <= 1]
+        self._adamw = torch.optim.AdamW(
+            [{"params": matrices, "weight_decay": settings.weight_decay}, {"params": vectors, "weight_decay": 0.0}],
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.eps,
+            fused=True,
+        )
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Apply the gradient, unless it is zero or not finite, and return its norm before clipping."""
+        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
+        # A dot product keeps its precision over millions of entries, where `norm` on a CPU does not.
+        norm = math.sqrt(sum(gradient.flatten() @ gradient.flatten() for gradient in gradients))
+        if 0 < norm < math.inf:
+            if norm > self._max_norm:
+                for gradient in gradients:
+                    gradient.mul_(self._max_norm / norm)
+            for group in self._adamw.param_groups:
+                group["lr"] = lr
+            self._adamw.step()
+            self._refresh()
+        self.clear()
+        return norm
+
+    def clear(self) -> None:
+        self._adamw.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """The weights and AdamW's moments, as `weight/<name>`, `exp_avg/<name>` and so on."""
+        return {
+            f"{key}/{name}": value.detach()
+            for name, master in self.masters.items()
+            for key, value in {"weight": master, **self._adamw.state.get(master, {})}.items()
+        }
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for label, value in state.items():
+            key, name = label.split("/", 1)
+            master = self.masters[name]
+            if key == "weight":
+                master.copy_(value)
+            else:
+                self._adamw.state[master][key] = value.to(master.device, copy=True)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        for parameter, master in self._copies.items():
+            parameter.copy_(master)
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Sum micro-batches' gradients in float32."""
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

@@ -1,0 +1,80 @@
+"""Lay samples out as prefix trees, in micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strop.core.batch import Sample
+
+PASS_COST = 32  # what one more micro-batch costs, in tokens
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A forest in depth-first order, with a row for each distinct prefix of `samples`.
+
+    `rows` has, for each trained token of each sample in turn, the row that predicts it.
+    """
+
+    samples: Sequence[Sample]
+    tokens: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    rows: NDArray[np.int64]
+
+    @property
+    def targets(self) -> NDArray[np.int64]:
+        return np.concatenate([sample.token_ids[sample.trained] for sample in self.samples]).astype(np.int64)
+
+
+def pack(samples: Sequence[Sample], max_rows: int) -> list[Pack]:
+    """Micro-batches of at most `max_rows` rows. A sample that is longer than that is alone in its own."""
+    # Sorted sequences are the leaves of their tree in depth-first order: each shares most with the one before it.
+    ordered = sorted(samples, key=lambda sample: _inputs(sample).tobytes())
+    inputs = [_inputs(sample) for sample in ordered]
+    shared = [0, *(_common_prefix(before, after) for before, after in pairwise(inputs))]
+    cuts = _cuts([len(tokens) for tokens in inputs], shared, max_rows)
+    return [_lay_out(ordered[start:end], [0, *shared[start + 1 : end]]) for start, end in pairwise(cuts)]
+
+
+def _inputs(sample: Sample) -> NDArray[np.int32]:
+    """The tokens that the model must run. The last trained token is only a target."""
+    return sample.token_ids[: sample.trained[-1]]
+
+
+def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def _cuts(lengths: list[int], shared: list[int], max_rows: int) -> list[int]:
+    """Where micro-batches start and end. A cut makes the prefix that spans it run twice, so the cheapest are chosen."""
+    cost, previous = [0], [0]
+    for end in range(1, len(lengths) + 1):
+        options, later_rows = [], 0
+        for start in reversed(range(end)):
+            if options and lengths[start] + later_rows > max_rows:
+                break
+            options.append((cost[start] + shared[start] + PASS_COST, start))
+            later_rows += lengths[start] - shared[start]
+        cost.append(min(options)[0])
+        previous.append(min(options)[1])
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(previous[cuts[-1]])
+    return cuts[::-1]
+
+
+def _lay_out(samples: Sequence[Sample], shared: list[int]) -> Pack:
+    tokens, positions, rows = [], [], []
+    path, count = np.zeros(0, dtype=np.int64), 0
+    for sample, depth in zip(samples, shared, strict=True):
+        new = _inputs(sample)[depth:]
+        path = np.concatenate([path[:depth], np.arange(count, count + len(new))])
+        count += len(new)
+        tokens.append(new.astype(np.int64))
+        positions.append(np.arange(depth, len(path)))
+        rows.append(path[sample.trained - 1])
+    return Pack(samples, np.concatenate(tokens), np.concatenate(positions), np.concatenate(rows))
