@@ -1,25 +1,36 @@
 """A reward function with its weight, and the scoring of a trace."""
 
+import asyncio
 import inspect
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import SupportsFloat
 
 from strop.core.errors import RewardError, UsageError, describe
 from strop.core.trace import Trace
+from strop.rewards.deadline import Overran, call_within
+from strop.rewards.pool import POOL, JobFailed, Packed, pack
+
+INLINE_SECONDS = 60.0
 
 RewardFunction = Callable[[Trace], SupportsFloat | Awaitable[SupportsFloat]]
 
 
 @dataclass(frozen=True)
 class Reward:
-    """A function of the trace, plain or async. With a weight of 0 it is logged and not trained on."""
+    """A function of the trace, plain or async. With a weight of 0 it is logged and not trained on.
+
+    With `timeout_seconds` it runs in a worker process, on a copy of the trace, and is killed if it overruns.
+    """
 
     fn: RewardFunction
     weight: float = 1.0
     name: str = field(default="", kw_only=True)
+    timeout_seconds: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -29,18 +40,57 @@ class Reward:
             object.__setattr__(self, "name", getattr(named, "__name__", type(named).__name__).strip("<>"))
         if not isinstance(self.weight, int | float) or not math.isfinite(self.weight):
             raise UsageError(f'The weight of the reward "{self.name}" is {self.weight!r}. Give a finite number.')
+        limit = self.timeout_seconds
+        if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
+            raise UsageError(f'timeout_seconds of the reward "{self.name}" is {limit!r}. Give a number above 0.')
 
     async def value(self, trace: Trace) -> float:
         """The unweighted reward, or a `RewardError`."""
         try:
-            value = self.fn(trace)
+            if self.timeout_seconds is None:
+                return await self._inline(trace)
+            return await asyncio.wrap_future(POOL.submit(self._packed, trace, timeout_seconds=self.timeout_seconds))
+        except JobFailed as failure:
+            raise RewardError(f'The reward "{self.name}" {failure}.') from failure
+
+    async def _inline(self, trace: Trace) -> float:
+        try:
+            if inspect.iscoroutinefunction(self.fn):
+                value = self.fn(trace)
+            else:
+                value = call_within(INLINE_SECONDS, lambda: self.fn(trace))
             if inspect.isawaitable(value):
                 value = await value
-        except Exception as error:
-            raise RewardError(f'The reward "{self.name}" raised {describe(error)}.') from error
-        if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-            raise RewardError(f'The reward "{self.name}" returned {value!r:.80}. It must return a finite number.')
-        return float(value)
+        except Overran:
+            raise JobFailed(
+                f"held up every rollout for {INLINE_SECONDS:g} seconds. "
+                "Give it a process and a limit of its own, as in strop.Reward(fn, timeout_seconds=300)"
+            ) from None
+        except RewardError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise JobFailed(f"raised {describe(error)}") from error
+        return _finite(value)
+
+    @cached_property
+    def _packed(self) -> Packed:
+        # Not before the first trace: a closure may refer to names that are bound after the Reward is made.
+        return pack(partial(_in_worker, self.fn))
+
+
+def _in_worker(fn: RewardFunction, trace: Trace) -> float:
+    async def resolved(awaitable: Awaitable[SupportsFloat]) -> SupportsFloat:
+        return await awaitable
+
+    value = fn(trace)
+    return _finite(asyncio.run(resolved(value)) if inspect.isawaitable(value) else value)
+
+
+def _finite(value: object) -> float:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # an array of several numbers, a huge int
+        if isinstance(value, SupportsFloat) and math.isfinite(value):
+            return float(value)
+    raise JobFailed(f"returned {value!r:.80}. It must return a finite number")
 
 
 async def score(trace: Trace, rewards: Sequence[Reward]) -> None:

@@ -1,0 +1,1 @@
+"""The math grader. Start at `verdict.grade`."""

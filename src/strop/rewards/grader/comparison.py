@@ -1,0 +1,113 @@
+"""Whether two answers are the same.
+
+Floating point is only ever used to show that two values differ. That they are equal takes exact
+arithmetic, or a proof.
+"""
+
+import cmath
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from strop.rewards.grader.answer import Answer, Named, Ordered, Quantity, Relation, Unordered
+from strop.rewards.grader.evaluation import approximate, exact, sample_point, simple_ratio
+from strop.rewards.grader.expression import Expr, Unreadable, apply, negative, number, parse
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`prove` decides for two expressions that no sample could tell apart."""
+
+    prove: Callable[[Expr, Expr], bool]
+
+    def same(self, gold: Answer, given: Answer) -> bool:
+        match gold, given:
+            case Quantity(), Quantity():
+                units_agree = gold.unit == given.unit or not gold.unit or not given.unit
+                return units_agree and self._equal(gold.expr, given.expr)
+            case Named(), Named() if gold.name == given.name:
+                return self.same(gold.value, given.value)
+            case Named() | Relation(), Named() | Relation():
+                return self._same_relation(_as_relation(gold), _as_relation(given))
+            case Named(), _:
+                return self.same(gold.value, given)
+            case _, Named():
+                return self.same(gold, given.value)
+            case Ordered(), Ordered():
+                if gold.brackets != given.brackets:
+                    gold, given = _as_tuple(gold), _as_tuple(given)
+                shapes_agree = gold.brackets == given.brackets and len(gold.items) == len(given.items)
+                return shapes_agree and all(map(self.same, gold.items, given.items))
+            case Unordered(), Unordered():
+                return gold.union == given.union and self._same_members(gold, given)
+            case Unordered((only,)), _:
+                return self.same(only, given)
+            case _, Unordered((only,)):
+                return self.same(gold, only)
+        return gold == given
+
+    def _same_members(self, gold: Unordered, given: Unordered) -> bool:
+        if len(gold.items) != len(given.items):
+            return False
+        unmatched = list(given.items)
+        for wanted in gold.items:
+            found = next((item for item in unmatched if self.same(wanted, item)), None)
+            if found is None:
+                return False
+            unmatched.remove(found)
+        return True
+
+    def _same_relation(self, gold: Relation | None, given: Relation | None) -> bool:
+        """The same curve or region may be written with its terms moved, or as a multiple."""
+        if gold is None or given is None or gold.sign != given.sign:
+            return False
+        first, second = (apply("add", relation.left, negative(relation.right)) for relation in (gold, given))
+        if first.variables != second.variables:
+            return False
+        if len(first.variables) == 1 and "symbol" in (gold.left.op, gold.right.op):
+            return False  # the gold is solved, and 2x = 16 is not
+        point = sample_point(first.variables)
+        ratio = simple_ratio(approximate(first, point), approximate(second, point))
+        if ratio is None or (ratio < 0 and gold.sign != "="):
+            return False
+        return self._equal(first, apply("mul", number(ratio), second))
+
+    def _equal(self, gold: Expr, given: Expr) -> bool:
+        if gold == given:
+            return True
+        if (value := exact(gold)) is not None:
+            return value == exact(given)  # any other way to a rational, such as ln(e), is work left to do
+        return not _visibly_differ(gold, given) and self.prove(gold, given)
+
+
+def _as_relation(answer: Named | Relation) -> Relation | None:
+    if isinstance(answer, Relation):
+        return answer
+    try:
+        return Relation("=", parse(answer.name), answer.value.expr) if isinstance(answer.value, Quantity) else None
+    except Unreadable:
+        return None
+
+
+def _as_tuple(answer: Ordered) -> Ordered:
+    """A matrix of one row or one column as the tuple of its entries."""
+    rows = [row.items for row in answer.items if isinstance(row, Ordered)]
+    if answer.brackets == "matrix" and (len(rows) == 1 or all(len(row) == 1 for row in rows)):
+        return Ordered("()", tuple(entry for row in rows for entry in row))
+    return answer
+
+
+def _visibly_differ(gold: Expr, given: Expr) -> bool:
+    if not given.variables <= gold.variables:
+        return True
+    point = sample_point(gold.variables)
+    negated = [point | {name: -value} for name, value in point.items()]  # |x| is not x
+    for sample in (point, *negated):
+        first, second = approximate(gold, sample), approximate(given, sample)
+        if first is None or second is None:
+            if first != second:
+                return True
+        elif sample is not point and first.imag and second.imag:
+            continue  # outside the domain of both
+        elif not cmath.isclose(first, second, rel_tol=1e-6, abs_tol=1e-9):
+            return True
+    return False

@@ -1,0 +1,167 @@
+"""Where in a reply its answer stands. Everything here takes time linear in the reply."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from strop.core.errors import UsageError, nearest
+
+
+class NoAnswer(Exception):
+    """The reply gives no answer. The message says why."""
+
+
+class Span(NamedTuple):
+    """An answer, and where it stands together with its markup."""
+
+    start: int
+    end: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Extracted:
+    """The last answer, and those offered as alternatives to it, as the 3 in `\\boxed{3} or \\boxed{4}`."""
+
+    answer: str
+    alternatives: frozenset[str]
+
+
+def extract(reply: str, extractor: str) -> Extracted:
+    """The reply's answer, or `NoAnswer`."""
+    return _last(outside_thoughts(reply), find_extractor(extractor))
+
+
+def find_extractor(name: str) -> Callable[[str], list[Span]]:
+    if name not in EXTRACTORS:
+        raise UsageError(f'There is no extractor "{name}". {nearest(name, EXTRACTORS)}')
+    return EXTRACTORS[name]
+
+
+def outside_thoughts(reply: str) -> str:
+    kept: list[str] = []
+    thinking = False
+    for piece in re.split(r"(</?think>)", reply):
+        if piece == "<think>":
+            thinking = True
+        elif piece == "</think>":
+            if not thinking:  # the prompt opened this thought
+                kept.clear()
+            thinking = False
+        elif not thinking:
+            kept.append(piece)
+    if thinking:
+        raise NoAnswer("the thought is not closed")
+    return "\n".join(kept)
+
+
+BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])")
+_BRACE = re.compile(rf"(?P<box>{BOX.pattern}\s*+\{{?)|\\.|[{{}}]")
+_NUMBER = (
+    r"(?:(?<![\w)])[-−])?(?:\\?\$)?"
+    r"(?:\\[dt]?frac\{\d++\}\{\d++\}|(?:\d++(?:,\d{3}(?!\d))*+(?:\.\d++)?|\.\d++)(?:/\d++|e[-+]?\d++)?)"
+)
+
+
+def boxes(text: str) -> list[Span]:
+    """The outermost complete boxes."""
+    if not (first := BOX.search(text)):
+        return []
+    closed: list[tuple[re.Match[str], int]] = []
+    opened: list[re.Match[str]] = []
+    last_box = 0
+    for token in _BRACE.finditer(text, first.start()):
+        if token["box"]:
+            last_box = token.start()
+        if token[0].endswith("{") and token[0] != r"\{":
+            opened.append(token)
+        elif token[0] == "}" and opened and (opening := opened.pop())["box"]:
+            while closed and closed[-1][0].start() > opening.start():
+                closed.pop()
+            closed.append((opening, token.end()))
+    if not closed or closed[-1][1] <= last_box or any(token.start() == last_box for token in opened):
+        raise NoAnswer("the last box is not closed")
+    return [Span(opening.start(), end, text[opening.end() : end - 1]) for opening, end in closed]
+
+
+def _answer_tags(text: str) -> list[Span]:
+    spans = []
+    opening = None
+    for tag in re.finditer(r"</?answer>", text):
+        if tag[0] == "<answer>":
+            opening = tag
+        elif opening:
+            spans.append(Span(opening.start(), tag.end(), text[opening.end() : tag.start()]))
+            opening = None
+    if opening:
+        raise NoAnswer("the last <answer> is not closed")
+    return spans
+
+
+def _matches(pattern: str) -> Callable[[str], list[Span]]:
+    compiled = re.compile(pattern, re.MULTILINE)
+    return lambda text: [Span(*match.span(), match[1].strip("* \r")) for match in compiled.finditer(text)]
+
+
+EXTRACTORS: dict[str, Callable[[str], list[Span]]] = {
+    "boxed": boxes,
+    "answer_tag": _answer_tags,
+    "hashes": _matches(r"(?<!#)####(?!#)(.*)"),
+    "answer_line": _matches(r"(?:\b(?i:answer)[* ]{0,3}|^A):[*\s]*+(.*)"),
+    "last_number": _matches(rf"({_NUMBER})"),
+}
+
+_CONTEXT_CHARACTERS = 200  # how far from an answer the words that hedge it are looked for
+_MARKUP = re.compile(r"\\(?!d?frac)[a-zA-Z]+|\\[^a-zA-Z]|[$*]")
+_DOUBT = r"(?:maybe|perhaps|possibly|probably|alternatively|otherwise|else|(?:could|might|may)(?: also)? be)"
+_ONLY_SEPARATORS = re.compile(r"(?:\band\b|\b[a-z](?:_\{?\d\}?)? ?=|\b\w[.)] |[\s,;.(){}/&|•-])*+")
+_OFFERS_ANOTHER = re.compile(rf"\b(?:or|{_DOUBT})\b")
+_STARTS_ANOTHER = re.compile(rf"^\W*or\b|\b{_DOUBT}\b|\banother (?:possib|option|answer)")
+_CORRECTS = re.compile(r"\b(?:rather|actually|wait|correction|i mean)\b")
+_DENIES = re.compile(r"(?:\bnot|n't|\bnever|cannot be) $")
+_NUMBER_BEFORE = re.compile(rf"(?:^|[a-z:] )({_NUMBER}) ?,? or (?:{_DOUBT} )?$")
+_NUMBER_AFTER = re.compile(
+    rf"[ ,.;(]*(?:or|(?:or |but )?(?:it )?{_DOUBT}) (?:it is |it's )?({_NUMBER}) ?(?:[.,;)?]|$)(?!\d)"
+)
+
+
+def _last(text: str, find: Callable[[str], list[Span]]) -> Extracted:
+    spans = find(text)
+    if not spans:
+        raise NoAnswer("no answer was found")
+    *earlier, last = spans
+    before = _prose(text[: last.start][-_CONTEXT_CHARACTERS:] + "#").removesuffix("#")
+    after = _prose(text[last.end : last.end + _CONTEXT_CHARACTERS])
+    if not last.text.strip():
+        raise NoAnswer("the answer is empty")
+    if _DENIES.search(before):
+        raise NoAnswer("the reply denies its answer")
+
+    alternatives = {match[1] for match in (_NUMBER_BEFORE.search(before), _NUMBER_AFTER.match(after)) if match}
+    following = last
+    for span in reversed(earlier):
+        if not span.text.strip() or not _joins_alternatives(text[span.end : following.start]):
+            break
+        alternatives.add(span.text.strip())
+        following = span
+
+    if find is not boxes and BOX.search(last.text):
+        inner = _last(last.text, boxes)
+        return Extracted(inner.answer, inner.alternatives | alternatives)
+    return Extracted(last.text.strip(), frozenset(alternatives))
+
+
+def _joins_alternatives(gap: str) -> bool:
+    """Whether the text between two answers offers both, and does not lead from one to the other."""
+    gap = _prose(gap)
+    if _ONLY_SEPARATORS.fullmatch(gap):
+        return True
+    *sentences, lead_in = re.split(r"[.!?] (?=.)", gap)
+    if _CORRECTS.search(lead_in):
+        return False
+    return bool((_STARTS_ANOTHER if sentences else _OFFERS_ANOTHER).search(lead_in))
+
+
+def _prose(text: str) -> str:
+    return " ".join(_MARKUP.sub(" ", text).lower().split())
