@@ -52,7 +52,7 @@ def json_calls(name: str, body: str, tools: ToolSchemas) -> list[Call]:
     for call in value if isinstance(value, list) and value else [value]:
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
             raise ValueError("the call has no name")
-        arguments = next((call[key] for key in ("arguments", "parameters", "args") if call.get(key)), {})
+        arguments: object = next((call[key] for key in ("arguments", "parameters", "args") if call.get(key)), {})
         calls.append(_call(call["name"], arguments))
     return calls
 
@@ -87,7 +87,7 @@ def tagged(opening: str, closing: str) -> Reader:
         if pattern.sub("", body).strip() or not all(closed for _, _, closed in found):
             raise ValueError("an argument's tags are broken")
         functions = (tool.get("function", tool) for tool in tools)
-        function = next((function for function in functions if function.get("name") == name), {})
+        function: Mapping[str, Any] = next((function for function in functions if function.get("name") == name), {})
         schemas = (function.get("parameters") or {}).get("properties") or {}
         return [_call(name, {key: _typed(text, schemas.get(key)) for key, text, _ in found})]
 

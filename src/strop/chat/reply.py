@@ -48,9 +48,10 @@ def read_reply(text: str, prompt: str, tools: ToolSchemas, form: Format, codec: 
     content = codec.visible(re.sub(form.framing, "", rest))
     if calls:
         content = content.rstrip()
+    digest = derive_seed(unmarked(prompt + text))
     tool_calls = [
         {
-            "id": f"{derive_seed(unmarked(prompt + text), index):016x}"[-9:],  # Mistral wants nine characters
+            "id": f"{derive_seed(digest, index):016x}"[-9:],  # Mistral wants nine characters
             "type": "function",
             "function": {"name": unmarked(call.name), "arguments": unmarked(call.arguments)},
         }

@@ -1,0 +1,116 @@
+"""`alphabet-sort`: keep a list of names in order while each turn adds to it."""
+
+import random
+from functools import partial
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from strop.chat.chat import Chat
+from strop.core.errors import UsageError
+from strop.core.task import Task
+from strop.core.trace import Trace
+from strop.data.columns import decoded
+from strop.data.rows import Row, read_rows
+from strop.data.splits import generate, hold_out
+from strop.data.tasks import InvalidRow, cell, tasks_from
+from strop.envs.env import Env
+from strop.envs.likeness import check_length, ratio
+from strop.envs.tags import inside
+from strop.envs.words import PEOPLE
+
+FIRST_TAG, LATER_TAG = "alphabetical_sorted", "combined_alphabetical_sorted"
+NEW = " // new name!"
+SURNAMES = """Abara Berg Costa Dubois Eze Fischer Garcia Haddad Ivanov Jensen Kim Lopez Mehta Novak Okafor Petrov Rossi
+Sato Tran Usman Vargas Weber Xu Yilmaz Zhang""".split()
+NAMES = [f"{first} {last}" for first in PEOPLE for last in SURNAMES]
+
+
+def load(
+    path: str | None = None,
+    count: NonNegativeInt = 2000,
+    eval_count: NonNegativeInt | None = None,
+    seed: int = 0,
+    max_turns: PositiveInt = 3,
+    max_names: PositiveInt = 5,
+    skip_invalid: bool = False,
+) -> Env:
+    """Keep a list of names in order while each turn adds to it.
+
+    Args:
+        path: A file with a list in the column `names`, or kalomaze/alphabetic-arxiv-authors-it1. Without it, tasks
+            are generated.
+        count: Training tasks to generate.
+        eval_count: Evaluation tasks: by default 256 generated ones, or a tenth of a file and at most 500.
+        seed: Chooses the generated tasks, and how a row's names are dealt to the turns.
+        max_turns: A task has from 1 to this many turns.
+        max_names: A turn adds from 1 to this many names.
+        skip_invalid: Skip invalid rows even if they are over 1% of the file.
+    """
+    if max_turns * max_names > 40:
+        raise UsageError("alphabet-sort compares lists of at most 40 names. Lower max_turns or max_names.")
+    deal = partial(_task, max_turns=max_turns, max_names=max_names)
+
+    def from_row(row: Row) -> Task:
+        names = _names(row)
+        task = deal(names, random.Random(repr((seed, names))), source=row.where)
+        check_length(task.answer[-1], "characters")
+        return task
+
+    if path is None:
+        tasks, eval_tasks = generate(partial(deal, NAMES), count, eval_count, seed)
+    else:
+        tasks, eval_tasks = hold_out(tasks_from(read_rows(path), from_row, skip_invalid), eval_count)
+    return Env(tasks, eval_tasks=eval_tasks, rollout=play, rewards=[order])
+
+
+async def play(task: Task, chat: Chat) -> None:
+    await chat.say(task.prompt)
+    for prompt in task.info["follow_ups"]:
+        await chat.say(prompt)
+
+
+def order(trace: Trace) -> float:
+    """The mean over the task's turns of difflib's ratio to the fourth power. A turn never reached earns 0."""
+    replies = [message.content for message in trace.messages if message.role == "assistant"]
+    total = 0.0
+    for turn, (reply, wanted) in enumerate(zip(replies, trace.task.answer, strict=False)):
+        lines = inside(LATER_TAG if turn else FIRST_TAG, reply).splitlines()
+        total += ratio("\n".join(line.strip() for line in lines if line.strip()), wanted) ** 4
+    return total / len(trace.task.answer)
+
+
+def _task(names: list[str], rng: random.Random, max_turns: int, max_names: int, source: str = "") -> Task:
+    sizes = [rng.randint(1, max_names) for _ in range(rng.randint(1, max_turns))]
+    waiting = rng.sample(names, min(sum(sizes), len(names)))
+    listed: list[str] = []
+    prompts, answers = [], []
+    for size in sizes:
+        new, waiting = waiting[:size], waiting[size:]
+        if new:
+            prompts.append(_later_prompt(new) if listed else _first_prompt(new))
+            ordered = sorted(listed + new, key=str.casefold)
+            answers.append("\n".join(name + NEW * (bool(listed) and name in new) for name in ordered))
+            listed += new
+    return Task(prompts[0], answers, {"follow_ups": prompts[1:]}, source=source)
+
+
+def _first_prompt(names: list[str]) -> str:
+    return (
+        f"Sort these names alphabetically, by first name: {', '.join(names)}\n"
+        f"Write one to a line, between <{FIRST_TAG}> and </{FIRST_TAG}>."
+    )
+
+
+def _later_prompt(names: list[str]) -> str:
+    return (
+        f"Add these names to the list: {', '.join(names)}\n"
+        f'Write the whole sorted list between <{LATER_TAG}> and </{LATER_TAG}>, with "{NEW}" after each of them.'
+    )
+
+
+def _names(row: Row) -> list[str]:
+    names = cell(row, ["names"])
+    names = decoded(names) if isinstance(names, str) else names
+    if not isinstance(names, list) or not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise InvalidRow('the column "names" must be a list of names, like ["Ada Berg", "Mei Sato"].')
+    return sorted({" ".join(name.split()) for name in names})
