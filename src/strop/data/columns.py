@@ -1,5 +1,6 @@
 """The names of columns, and the lookup of a value by name."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -47,11 +48,19 @@ def lookup(values: Mapping[str, Any], name: str) -> Any:
     if name in values:
         return values[name]
     for key, value in values.items():
-        if plain_name(key) == plain_name(name):
+        if plain_name(str(key)) == plain_name(name):
             return value
     outer, dot, inner = name.partition(".")
     nested = lookup(values, outer) if dot else None
     if isinstance(nested, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            nested = JSON.decode(nested)
+        nested = decoded(nested)
     return lookup(nested, inner) if isinstance(nested, dict) else MISSING
+
+
+def decoded(text: str) -> Any:
+    """A list or object that was saved as text, in JSON or as pandas prints it. Other text is returned as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return JSON.decode(text)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    return text

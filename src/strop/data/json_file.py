@@ -79,7 +79,8 @@ def _values(text: TextIO, name: str) -> Iterator[Any]:
 
 
 def _ran_out(error: Exception) -> bool:
-    return isinstance(error, json.JSONDecodeError) and len(error.doc) - error.pos < 1 << 20
+    """Whether decoding failed for want of more text, and not at a mistake."""
+    return isinstance(error, json.JSONDecodeError) and ("Unterminated" in error.msg or len(error.doc) - error.pos < 16)
 
 
 def _not_json(where: str, error: Exception) -> UsageError:

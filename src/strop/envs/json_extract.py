@@ -9,6 +9,10 @@ from pydantic import NonNegativeInt
 from strop.core.errors import UsageError
 from strop.core.task import Task
 from strop.core.trace import Trace
+from strop.data.columns import ANSWER_COLUMNS, decoded
+from strop.data.rows import Row, read_rows
+from strop.data.splits import GENERATED_EVAL_COUNT, Splits, hold_out
+from strop.data.tasks import InvalidRow, cell, prompt_of, tasks_from
 from strop.envs.env import Env
 from strop.rewards.reward import Reward
 
@@ -22,14 +26,45 @@ AGES = range(19, 80)
 KEYS = ("name", "age", "job", "city")
 
 
-def load(count: NonNegativeInt = 4000, eval_count: NonNegativeInt = 256, seed: int = 0) -> Env:
-    """Copy facts from a sentence into a JSON object. No person is in both training and evaluation."""
+def load(
+    path: str | None = None,
+    count: NonNegativeInt = 4000,
+    eval_count: NonNegativeInt | None = None,
+    seed: int = 0,
+    skip_invalid: bool = False,
+) -> Env:
+    """Copy facts from a sentence into a JSON object.
+
+    Args:
+        path: A file of prompts, each with a JSON object as its answer. Without it, tasks are generated.
+        count: Training tasks to generate.
+        eval_count: Evaluation tasks: by default 256 generated ones, or a tenth of a file and at most 500.
+        seed: Chooses the generated tasks.
+        skip_invalid: Skip invalid rows even if they are over 1% of the file.
+    """
+    if path is None:
+        tasks, eval_tasks = _generated(count, GENERATED_EVAL_COUNT if eval_count is None else eval_count, seed)
+    else:
+        tasks, eval_tasks = hold_out(tasks_from(read_rows(path), _from_row, skip_invalid), eval_count)
+    return Env(tasks, eval_tasks=eval_tasks, rewards=[fields, Reward(exact, weight=0)])
+
+
+def _generated(count: int, eval_count: int, seed: int) -> Splits:
+    """No person is in both training and evaluation."""
     people = len(NAMES) * len(AGES) * len(JOBS) * len(CITIES)
     if count + eval_count > people:
         raise UsageError(f"json-extract has {people:,} different tasks, fewer than count + eval_count.")
     chosen = random.Random(seed).sample(range(people), eval_count + count)
     tasks = [_task(person) for person in chosen]
-    return Env(tasks[eval_count:], eval_tasks=tasks[:eval_count], rewards=[fields, Reward(exact, weight=0)])
+    return tasks[eval_count:], tasks[:eval_count]
+
+
+def _from_row(row: Row) -> Task:
+    prompt, answer = prompt_of(row), cell(row, ANSWER_COLUMNS)
+    wanted = decoded(answer) if isinstance(answer, str) else answer
+    if not isinstance(wanted, dict) or not wanted:
+        raise InvalidRow(f'the answer is {answer!r:.60}, not a JSON object like {{"name": "Oscar"}}.')
+    return Task(prompt, wanted, source=row.where)
 
 
 def _task(person: int) -> Task:

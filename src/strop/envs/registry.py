@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -15,26 +16,45 @@ from pydantic import ConfigDict, create_model
 from strop.core.errors import StropError, UsageError, describe, nearest
 from strop.core.settings import validate
 from strop.envs.env import Env
+from strop.envs.math_sets import MATH_SETS, math_set_loader
 
 Loader = Callable[..., Env]
 
+ENTRY_POINTS = "strop.envs"
 BUILT_IN = {
     "json-extract": "strop.envs.json_extract:load",
+    "reverse-text": "strop.envs.reverse_text:load",
+    "unscramble": "strop.envs.unscramble:load",
+    "ascii-tree": "strop.envs.ascii_tree:load",
+    "pydantic-adherence": "strop.envs.pydantic_adherence:load",
+    "math": "strop.envs.math_problems:load",
 }
 
 
 def load_env(name: str, options: Mapping[str, Any]) -> Env:
     """Call the environment's loader with `options`, which are first checked against its signature."""
-    try:
+    with loading(name):
         loader = find_loader(name)
         env = loader(**_checked_options(name, loader, options))
+    if not isinstance(env, Env):
+        raise UsageError(f'The environment "{name}" returned {env!r:.80}. It must return a strop.Env.')
+    return env
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Report whatever an environment's own code raises as a mistake in that environment."""
+    try:
+        yield
     except StropError:
         raise
     except Exception as error:
         raise UsageError(f'Loading the environment "{name}" raised {describe(error)}.') from error
-    if not isinstance(env, Env):
-        raise UsageError(f'The environment "{name}" returned {env!r:.80}. It must return a strop.Env.')
-    return env
+
+
+def env_names() -> list[str]:
+    """The built-in environments, then those that installed packages add."""
+    return list(dict.fromkeys([*BUILT_IN, *MATH_SETS, *sorted(entry_points(group=ENTRY_POINTS).names)]))
 
 
 def default_label(name: str) -> str:
@@ -43,14 +63,16 @@ def default_label(name: str) -> str:
 
 
 def find_loader(name: str) -> Loader:
+    if name in MATH_SETS:
+        return math_set_loader(name)
     target = BUILT_IN.get(name, name)
     if target.endswith(".py"):
         target += ":load"
     if ":" not in target:
-        installed = entry_points(group="strop.envs")
+        installed = entry_points(group=ENTRY_POINTS)
         if name not in installed.names:
             raise UsageError(
-                f'There is no environment "{name}". {nearest(name, [*BUILT_IN, *installed.names])} '
+                f'There is no environment "{name}". {nearest(name, env_names())} '
                 'Your own is named like "my_env.py:load".'
             )
         return installed[name].load()

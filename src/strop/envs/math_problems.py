@@ -1,0 +1,119 @@
+"""`math`: problems with one final answer, from a file or the hub."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from strop.core.errors import UsageError
+from strop.core.task import Task
+from strop.data.filters import row_filter
+from strop.data.rows import Row, is_data_set, read_rows
+from strop.data.splits import Splits, hold_out, without_overlap
+from strop.data.tasks import InvalidRow, answer_of, prompt_of, tasks_from
+from strop.envs.env import Env
+from strop.envs.math_prompts import default_instruction, gold_reply_form, instructed
+from strop.rewards.grader.extraction import NoAnswer, boxes
+from strop.rewards.named import named_rewards
+
+DEFAULT_REWARDS = {"correct": 1.0}
+
+
+def load(
+    path: str,
+    *,
+    config: str | list[str] | None = None,
+    split: str | None = None,
+    eval_split: str | None = None,
+    eval_path: str | None = None,
+    eval_count: NonNegativeInt | Literal["all"] | None = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    filters: dict[str, Any] | None = None,
+    skip_invalid: bool = False,
+    system_prompt: str | None = None,
+    instruction: str | None = None,
+    extractor: str = "boxed",
+    rewards: dict[str, float] = DEFAULT_REWARDS,
+    overlong_buffer_tokens: PositiveInt | None = None,
+) -> Env:
+    """Your own math problems, from a file or the hub.
+
+    Args:
+        path: JSON Lines, JSON, CSV, TSV or Parquet, or a data set's hub id or folder.
+        config: The data set's configuration, or a list of them.
+        split: The data set's split: by default `train`, or its only one.
+        eval_split: The data set's split to evaluate on.
+        eval_path: A separate file or data set to evaluate on.
+        eval_count: Prompts to evaluate on, or "all". By default all of eval_path or eval_split; without those, a
+            tenth of path is held out, and at most 500.
+        prompt_column: The column of problems, if it is not question, problem, prompt or messages.
+        answer_column: The column of answers, if it is not answer, gold or ground_truth.
+        filters: Keep only some rows of path, as in { level = [4, 5], solve_rate = { min = 0.1, max = 0.9 } }.
+        skip_invalid: Skip invalid rows even if they are over 1% of the file.
+        system_prompt: Replaces any that the rows have.
+        instruction: Follows each problem that lacks one like it; "" for none. By default it asks for what the
+            extractor reads.
+        extractor: Where a reply's answer is: boxed, answer_tag, hashes, answer_line or last_number.
+        rewards: The names and weights of the rewards.
+        overlong_buffer_tokens: The last tokens of a reply, over which the reward `overlong` falls to -1.
+    """
+    named = named_rewards(rewards, extractor=extractor, overlong_buffer_tokens=overlong_buffer_tokens)
+    columns = [column for column in (prompt_column, answer_column) if column]
+
+    def read(rows: Iterable[Row], filters: dict[str, Any]) -> list[Task]:
+        wanted = row_filter(filters)
+        return tasks_from(
+            rows, lambda row: _task(row, prompt_column, answer_column) if wanted(row) else None, skip_invalid
+        )
+
+    tasks = read(_rows(path, config, split, columns), filters or {})
+    if not tasks:
+        raise UsageError(f"No row of {path} passes the filters {filters}. Widen them.")
+    if eval_path is not None:
+        separate = read(read_rows(eval_path, split=eval_split, columns=columns), {})
+    elif eval_split is not None and is_data_set(path):
+        separate = read(_rows(path, config, eval_split, columns), {})
+    else:
+        separate = None
+    tasks, eval_tasks = _split(tasks, separate, eval_count)
+
+    # The wording comes after the split, so that a change to it moves no task from one side to the other.
+    instruction = default_instruction(extractor, rewards) if instruction is None else instruction
+    form = gold_reply_form(extractor, rewards)
+    for side in (tasks, eval_tasks):
+        for index, task in enumerate(side):  # in place: a large file leaves no room for a second copy
+            prompt = instructed(task.prompt, instruction, system_prompt)
+            info = {"gold_reply": form % task.answer} if form else {}
+            side[index] = Task(prompt, task.answer, info, source=task.source)
+    return Env(tasks, eval_tasks=eval_tasks, rewards=named)
+
+
+def _rows(path: str, config: str | list[str] | None, split: str | None, columns: list[str]) -> Iterable[Row]:
+    if isinstance(config, list) and is_data_set(path):
+        return chain.from_iterable(read_rows(path, config=each, split=split) for each in config)
+    return read_rows(path, config=config if isinstance(config, str) else None, split=split, columns=columns)
+
+
+def _task(row: Row, prompt_column: str | None, answer_column: str | None) -> Task:
+    return Task(prompt_of(row, prompt_column), _final(answer_of(row, answer_column)), source=row.where)
+
+
+def _final(answer: str) -> str:
+    """The result of a worked answer, which MATH puts in a box and GSM8K after "####". Any other answer is kept."""
+    try:
+        found = boxes(answer)
+    except NoAnswer as reason:
+        raise InvalidRow(f"in the answer, {reason}.") from None
+    final = found[-1].text if found else answer.rpartition("####")[2]
+    if not final.strip():
+        raise InvalidRow('the answer has an empty box, or nothing after its "####".')
+    return final.strip()
+
+
+def _split(tasks: list[Task], separate: list[Task] | None, eval_count: int | Literal["all"] | None) -> Splits:
+    if separate is None:
+        return ([], tasks) if eval_count == "all" else hold_out(tasks, eval_count)
+    tasks, separate = without_overlap(tasks, separate)
+    return tasks, hold_out(separate, eval_count)[1] if isinstance(eval_count, int) else separate

@@ -1,0 +1,65 @@
+"""`reverse-text`: write a text backwards."""
+
+import random
+
+from pydantic import NonNegativeInt
+
+from strop.core.task import Task
+from strop.core.trace import Trace
+from strop.data.rows import Row, read_rows
+from strop.data.splits import generate, hold_out
+from strop.data.tasks import InvalidRow, prompt_of, tasks_from
+from strop.envs.env import Env
+from strop.envs.likeness import check_length, ratio
+from strop.envs.tags import inside, wrapped
+from strop.envs.words import ADJECTIVES, NOUNS, PEOPLE, VERBS
+
+TAG = "reversed_text"
+# Word for word the published prompt, which models warmed up on this task expect.
+SYSTEM = {"role": "system", "content": f"Reverse the text character-by-character. Put your answer in <{TAG}> tags."}
+
+
+def load(
+    path: str | None = None,
+    count: NonNegativeInt = 2000,
+    eval_count: NonNegativeInt | None = None,
+    seed: int = 0,
+    skip_invalid: bool = False,
+) -> Env:
+    """Write a text backwards, character by character.
+
+    Args:
+        path: A file with a `prompt` column, or PrimeIntellect/Reverse-Text-RL. Without it, tasks are generated.
+        count: Training tasks to generate.
+        eval_count: Evaluation tasks: by default 256 generated ones, or a tenth of a file and at most 500.
+        seed: Chooses the generated tasks.
+        skip_invalid: Skip invalid rows even if they are over 1% of the file.
+    """
+    if path is None:
+        tasks, eval_tasks = generate(_generated, count, eval_count, seed)
+    else:
+        tasks, eval_tasks = hold_out(tasks_from(read_rows(path), _from_row, skip_invalid), eval_count)
+    return Env(tasks, eval_tasks=eval_tasks, rewards=[similarity])
+
+
+def similarity(trace: Trace) -> float:
+    """difflib's ratio between the tagged text and the reversed text."""
+    return ratio(inside(TAG, trace.reply), trace.task.answer)
+
+
+def _generated(rng: random.Random) -> Task:
+    person, verb, adjective, noun = map(rng.choice, (PEOPLE, VERBS, ADJECTIVES, NOUNS))
+    return _task(f"{person} {verb} the {adjective} {noun}.")
+
+
+def _from_row(row: Row) -> Task:
+    if not isinstance(text := prompt_of(row), str):
+        raise InvalidRow("the prompt is a conversation, not one text to reverse.")
+    check_length(text, "characters")
+    return _task(text, row.where)
+
+
+def _task(text: str, source: str = "") -> Task:
+    answer = text[::-1]
+    prompt = [SYSTEM, {"role": "user", "content": text}]
+    return Task(prompt, answer, {"gold_reply": wrapped(TAG, answer)}, source=source)

@@ -1,0 +1,86 @@
+"""`unscramble`: put shuffled sentences back in order."""
+
+import random
+import re
+
+from pydantic import NonNegativeInt
+
+from strop.core.message import Prompt
+from strop.core.task import Task
+from strop.core.trace import Trace
+from strop.data.rows import Row, read_rows
+from strop.data.splits import generate, hold_out
+from strop.data.tasks import InvalidRow, answer_of, prompt_of, tasks_from
+from strop.envs.env import Env
+from strop.envs.likeness import check_length, longest_run
+from strop.envs.tags import inside, wrapped
+from strop.envs.words import NOUNS, PEOPLE, VERBS
+
+TAG = "unscrambled_text"
+NUMBER_END = re.compile(r"\d\*?[.:]\s")  # of "1. ", "1: " and the published data's "*1*: "
+MONTHS = "January February March April May June July August September October November December".split()
+
+
+def load(
+    path: str | None = None,
+    count: NonNegativeInt = 2000,
+    eval_count: NonNegativeInt | None = None,
+    seed: int = 0,
+    skip_invalid: bool = False,
+) -> Env:
+    """Put shuffled sentences back in order.
+
+    Args:
+        path: A file of prompts and numbered answers, or kalomaze/unscramble-mix-it2. Without it, tasks are generated.
+        count: Training tasks to generate.
+        eval_count: Evaluation tasks: by default 256 generated ones, or a tenth of a file and at most 500.
+        seed: Chooses the generated tasks.
+        skip_invalid: Skip invalid rows even if they are over 1% of the file.
+    """
+    if path is None:
+        tasks, eval_tasks = generate(_generated, count, eval_count, seed)
+    else:
+        tasks, eval_tasks = hold_out(tasks_from(read_rows(path), _from_row, skip_invalid), eval_count)
+    return Env(tasks, eval_tasks=eval_tasks, rewards=[order])
+
+
+def order(trace: Trace) -> float:
+    """The longest run of consecutive right sentences, over their count. A run of one is no order, and earns 0."""
+    wanted = _sentences(trace.task.answer)
+    run = longest_run(_sentences(inside(TAG, trace.reply)), wanted)
+    return run / len(wanted) if run > 1 else 0.0
+
+
+def _sentences(text: str) -> list[str]:
+    """The text after the number on each numbered line."""
+    return [line[number.end() :].strip() for line in text.split("\n") if (number := NUMBER_END.search(line.rstrip()))]
+
+
+def _generated(rng: random.Random) -> Task:
+    person = rng.choice(PEOPLE)
+    months = sorted(rng.sample(MONTHS, rng.randint(4, 6)), key=MONTHS.index)
+    story = [f"In {month}, {person} {rng.choice(VERBS)} the {rng.choice(NOUNS)}." for month in months]
+    shuffled = list(story)
+    while longest_run(shuffled, story) > 1:  # so that copying the prompt earns nothing
+        rng.shuffle(shuffled)
+    prompt = (
+        f"These sentences about one year are shuffled.\n\n{_numbered(shuffled)}\n\n"
+        f"List them from earliest to latest, numbered, between <{TAG}> and </{TAG}>."
+    )
+    return _task(prompt, _numbered(story))
+
+
+def _numbered(sentences: list[str]) -> str:
+    return "\n".join(f"{number}. {sentence}" for number, sentence in enumerate(sentences, 1))
+
+
+def _from_row(row: Row) -> Task:
+    prompt, answer = prompt_of(row), answer_of(row)
+    if len(sentences := _sentences(answer)) < 2:
+        raise InvalidRow('the answer needs at least two numbered lines, like "1. The first sentence."')
+    check_length(sentences, "sentences")
+    return _task(prompt, answer, row.where)
+
+
+def _task(prompt: Prompt, answer: str, source: str = "") -> Task:
+    return Task(prompt, answer, {"gold_reply": wrapped(TAG, answer)}, source=source)
