@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,21 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture)` is the folder of a tiny random model with its tokenizer."""
+    from tests.tiny import save_tiny
+
+    @cache
+    def folder(architecture="llama", **changes):
+        return save_tiny(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return folder
+
+
+@pytest.fixture
+def twins(monkeypatch):
+    """Run the plain PyTorch twins in place of the compiled kernels."""
+    monkeypatch.setattr("strop.model.native._fits", lambda width: False)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from strop.chat.chat import Chat as Chat
+    from strop.core.errors import RolloutError as RolloutError
     from strop.core.errors import RunError as RunError
     from strop.core.errors import StropError as StropError
     from strop.core.errors import UsageError as UsageError
@@ -24,6 +25,7 @@ _HOMES = {
     "Env": "envs.env",
     "Message": "core.message",
     "Reward": "rewards.reward",
+    "RolloutError": "core.errors",
     "RunError": "core.errors",
     "StropError": "core.errors",
     "Task": "core.task",

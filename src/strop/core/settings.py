@@ -1,7 +1,7 @@
 """The parent of every settings class, and the messages for settings that are wrong."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -43,13 +43,23 @@ def _explain(kind: type[BaseModel], problem: Mapping[str, Any]) -> tuple[str, st
                 table = _table_in(table.model_fields[part].annotation)
     key = ".".join(parts)
     if problem["type"] == "extra_forbidden" and table is not None:
-        return key, f'"{key}" is not a setting. {nearest(parts[-1], table.model_fields)}'
+        homes = [name for name in _keys(kind) if name.rpartition(".")[2] == parts[-1]]  # right key, wrong table
+        hint = f'Did you mean "{homes[0]}"?' if homes else nearest(parts[-1], table.model_fields)
+        return key, f'"{key}" is not a setting. {hint}'
     if problem["type"] == "missing":
         return key, f'"{key}" is missing. Set it in the configuration file, or add {key}=... to the command.'
     if problem["type"] == "value_error":
         return key, f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     wanted = "should be a table" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
     return key, f'"{key}" is {problem["input"]!r:.80}: {wanted[0].lower()}{wanted[1:]}.'
+
+
+def _keys(kind: type[BaseModel]) -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield name
+        if table := _table_in(field.annotation):
+            prefix = f"{name}.0" if get_origin(field.annotation) is list else name
+            yield from (f"{prefix}.{key}" for key in _keys(table))
 
 
 def _table_in(annotation: Any) -> type[BaseModel] | None:

@@ -30,21 +30,31 @@ def bytes_per_token(model: Model) -> int:
 
 
 class Cache:
-    """For each layer, keys and values as [key heads, capacity, width], allocated on first use."""
+    """For each layer, keys and values as [key heads, slots, width]. They grow with use, up to `capacity` slots."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+        self._capacity = capacity
+        self._size = 0
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def reserve(self, slots: int) -> None:
+        if slots > self._size:
+            self._size = min(self._capacity, max(2 * slots, 1024))
 
     def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         dtype = attention_dtype(value)
-        if layer not in self._layers:
-            keys, values = (x.new_empty(x.shape[1], self.capacity, x.shape[2], dtype=dtype) for x in (key, value))
-            self._layers[layer] = keys, values
-        keys, values = self._layers[layer]
+        keys, values = self._layers.get(layer, (None, None))
+        if keys is None or values is None or keys.shape[1] < self._size:
+            keys, values = self._layers[layer] = self._grown(keys, key, dtype), self._grown(values, value, dtype)
         keys.index_copy_(1, slots, key.to(dtype).transpose(0, 1))
         values.index_copy_(1, slots, value.to(dtype).transpose(0, 1))
         return keys, values
+
+    def _grown(self, old: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        new = rows.new_empty(rows.shape[1], self._size, rows.shape[2], dtype=dtype)
+        if old is not None:
+            new[:, : old.shape[1]] = old
+        return new
 
 
 class CacheAttention:
@@ -58,6 +68,7 @@ class CacheAttention:
         self._table = np.concatenate([slots for _, slots in plan.spans])
         self._starts = np.repeat(lengths.cumsum() - lengths, self._counts)
         self._positions = np.arange(len(plan.tokens)) + np.repeat(lengths - self._counts.cumsum(), self._counts)
+        cache.reserve(int(self._table.max()) + 1)
         self.positions = self._tensor(self._positions)
         self._slots = self._tensor(self._table[self._starts + self._positions])
         self._index = [torch.from_numpy(x) for x in (self._table, self._starts, self._positions)]
@@ -69,7 +80,7 @@ class CacheAttention:
         out = query.new_empty(rows, heads, values.shape[2])
         plain = scoring.softcap is None and scoring.sinks is None and keys.shape == values.shape
         if plain and native.accepts(width, query):
-            sizes = rows, len(keys), heads // len(keys), width, self._cache.capacity, scoring.window or 0
+            sizes = rows, len(keys), heads // len(keys), width, keys.shape[1], scoring.window or 0
             native.call("cache_attention", query, keys, values, *self._index, out, *sizes, float(scoring.scale))
             return out
         for chosen, slots, block in self._blocks:

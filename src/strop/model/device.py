@@ -43,7 +43,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def compute_dtype(device: torch.device, name: str) -> torch.dtype:
-    """The type of matrix products. "auto" is bfloat16 where the hardware has it, since emulation is ten times slower."""
+    """The type of matrix products. "auto" is bfloat16 only where the hardware has it: emulation is far slower."""
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
@@ -56,8 +56,8 @@ def compute_dtype(device: torch.device, name: str) -> torch.dtype:
 def keep_freed_memory() -> None:
     """Have glibc reuse freed tensors' pages. By default it returns them, and each step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
-        mallopt(top_pad, 2**26)
-        mallopt(mmap_threshold, 2**25)
+        mallopt(mmap_threshold, 2**28)
+        mallopt(arena_max, 1)  # only the main arena can hold blocks of over 64 MiB

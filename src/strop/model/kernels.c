@@ -26,6 +26,15 @@ typedef float vec4 __attribute__((vector_size(16), aligned(4)));
 
 int64_t lanes(void) { return LANES; }
 
+// A vector that stays in a register. Left alone, the compiler loads it again for each use, and loads are the limit.
+INLINE vec held(const float *pointer) {
+    vec v = AT(pointer);
+#ifdef __AVX2__
+    __asm__ volatile("" : "+x"(v));
+#endif
+    return v;
+}
+
 INLINE vec4 fold(vec v) {
     union { vec whole; vec4 parts[LANES / 4]; } u = {v};
     vec4 sum = u.parts[0];
@@ -71,12 +80,9 @@ INLINE void tile(const float *x, const float *weight, float *out, const int rows
         __builtin_prefetch(ahead, 0, 2);
         if (rows < 3) __builtin_prefetch(ahead + 16, 0, 2);
         vec in[3];
-        UNROLL for (int r = 0; r < rows; r++) in[r] = AT(x + r * width + k);
+        UNROLL for (int r = 0; r < rows; r++) in[r] = held(x + r * width + k);
         UNROLL for (int c = 0; c < 4; c++) {
-            vec w = AT(weight + c * width + k);
-#ifdef __AVX2__
-            __asm__("" : "+x"(w));  // or the compiler loads it again for each row
-#endif
+            vec w = held(weight + c * width + k);
             UNROLL for (int r = 0; r < rows; r++) sums[r][c] += in[r] * w;
         }
     }
@@ -180,9 +186,12 @@ INLINE void score(const float *query, const float *keys, const int64_t *slots, i
         UNROLL for (int c = 0; c < 4; c++) key[c] = keys + slots[MIN(j + c, count - 1)] * width;
         vec sums[3][4] = {0};
         for (int64_t k = 0; k < width; k += LANES) {
+            vec in[3];
+            UNROLL for (int h = 0; h < heads; h++) in[h] = held(query + h * width + k);
             UNROLL for (int c = 0; c < 4; c++) {
                 __builtin_prefetch(keys + slots[MIN(j + c + 12, count - 1)] * width + k);
-                UNROLL for (int h = 0; h < heads; h++) sums[h][c] += AT(query + h * width + k) * AT(key[c] + k);
+                vec part = held(key[c] + k);
+                UNROLL for (int h = 0; h < heads; h++) sums[h][c] += in[h] * part;
             }
         }
         UNROLL for (int h = 0; h < heads; h++)

@@ -12,11 +12,14 @@ from strop.model import native
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] -> [rows, out]. The kernel serves sampling, whose few rows a general matrix product handles badly."""
     outputs, width = weight.shape
-    if not torch.is_inference_mode_enabled() or outputs % 4 or not native.accepts(width, x, weight):
-        return functional.linear(x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype))
-    out = x.new_empty(x.shape[0], outputs)
-    native.call("linear", x, weight, out, x.shape[0], outputs, width)
-    return out if bias is None else out.add_(bias)
+    x = x.to(weight.dtype)
+    if torch.is_inference_mode_enabled() and outputs % 4 == 0 and native.accepts(width, x):
+        out = x.new_empty(x.shape[0], outputs)
+        native.call("linear", x, weight, out, x.shape[0], outputs, width)
+        return out if bias is None else out.add_(bias)
+    if bias is None and torch.is_grad_enabled() and weight.is_leaf and weight.grad is not None:
+        return _AccumulatingLinear.apply(x, weight)
+    return functional.linear(x, weight, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -46,6 +49,21 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def _apply(function: Any, *arguments: Any) -> Tensor:
     """Skip autograd's bookkeeping when sampling: at a few rows it costs more than the kernel."""
     return function.apply(*arguments) if torch.is_grad_enabled() else function.run(*arguments)
+
+
+class _AccumulatingLinear(torch.autograd.Function):
+    """Adds to the gradient that the weight already has, where autograd would first make a second one of its size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+        ctx.weight.grad.addmm_(dout.T, ctx.saved_tensors[0])
+        return dout @ ctx.weight, None
 
 
 class _RMSNorm(torch.autograd.Function):

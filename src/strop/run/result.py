@@ -50,4 +50,4 @@ def _quoted(text: str) -> str:
 
 
 def _question(trace: Trace) -> str:
-    return next((message.content for message in trace.messages if message.role == "user"), "")
+    return next((message.content for message in reversed(trace.task.messages) if message.role == "user"), "")

@@ -15,13 +15,13 @@ from strop.model.device import choose_device, compute_dtype, keep_freed_memory
 from strop.model.files import export, load_model, load_tokenizer, locate
 from strop.orchestrator.evaluation import Evaluation
 from strop.orchestrator.loop import Orchestrator, Position
-from strop.orchestrator.player import Player
 from strop.orchestrator.rollouts import Rollouts
 from strop.orchestrator.schedule import Schedule
 from strop.run.checkpoints import Checkpoint
 from strop.run.directory import RunDirectory
 from strop.run.files import new_folder
 from strop.run.journal import RunJournal
+from strop.run.player import playing
 from strop.run.settings import Config
 from strop.trainer.optimizer import Optimizer, learning_rate
 from strop.trainer.trainer import Trainer
@@ -32,6 +32,7 @@ log = logging.getLogger("strop")
 async def train(
     config: Config, envs: Mapping[str, Env], directory: RunDirectory, checkpoint: Checkpoint | None, progress: Progress
 ) -> None:
+    keep_freed_memory()  # before any thread starts
     device = choose_device(config.device)
     dtype = compute_dtype(device, config.dtype)
     folder = locate(config.model)
@@ -39,7 +40,6 @@ async def train(
         "Training %s on %s in %s, into %s.", config.model, device, str(dtype).removeprefix("torch."), directory.path
     )
     template, model = Template(load_tokenizer(folder)), load_model(folder, device)
-    keep_freed_memory()
 
     objective = Objective(config.objective, config.rollout.max_tokens, config.rollout.temperature)
     optimizer = Optimizer(model, dtype, config.optimizer)
@@ -50,18 +50,19 @@ async def train(
     rates = partial(learning_rate, config.optimizer, steps=config.steps)
     trainer = Trainer(model, optimizer, objective.loss, rates, config.trainer)
 
-    player = Player(engine, template, config.rollout.sampling(), config.rollout.timeout_seconds)
-    weights = {label: settings.weight for label, settings in zip(envs, config.env, strict=True)}
-    rollouts = Rollouts(Schedule(envs, weights, config.seed), player, config.rollout)
     if checkpoint:
         log.info("Resuming from step %d.", checkpoint.step)
         trainer.restore(checkpoint.folder, checkpoint.step)
-        rollouts.restore(checkpoint.rollouts)
     directory.rewind(checkpoint.step if checkpoint else -1)
 
-    evaluation = Evaluation(envs, player, config.eval, config.seed)
-    journal = RunJournal(directory, config, objective, trainer, progress)
-    position = Position(trainer.version, rollouts.state())
-    await Orchestrator(rollouts, evaluation, objective, trainer, engine, journal, position, config.steps).run()
+    async with playing(config, engine, template) as player:
+        weights = {label: settings.weight for label, settings in zip(envs, config.env, strict=True)}
+        rollouts = Rollouts(Schedule(envs, weights, config.seed), player, config.rollout)
+        if checkpoint:
+            rollouts.restore(checkpoint.rollouts)
+        evaluation = Evaluation(envs, player, config.eval, config.seed)
+        journal = RunJournal(directory, config, objective, trainer, progress)
+        position = Position(trainer.version, rollouts.state())
+        await Orchestrator(rollouts, evaluation, objective, trainer, engine, journal, position, config.steps).run()
     with new_folder(directory.model) as draft:
         export(draft, model, optimizer.masters, template.tokenizer)

@@ -12,7 +12,7 @@ from strop.model.model import Model
 from strop.trainer.packing import Pack
 
 CHUNK_LOGITS = 2**24
-KEPT_CHUNKS = 4  # these keep their 64 MiB for the backward pass; any others are computed again
+KEPT_CHUNKS = 3  # these keep their 64 MiB for the backward pass; any others are computed again
 
 
 def target_logprobs(model: Model, pack: Pack, temperature: float) -> Tensor:

@@ -36,6 +36,9 @@ class Optimizer:
             for name, parameter in model.named_parameters():
                 self._copies[parameter] = self.masters[name]
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
+        self._gradients = [torch.zeros_like(master) for master in self.masters.values()]
+        for master, gradient in zip(self.masters.values(), self._gradients, strict=True):
+            master.grad = gradient
         matrices = [master for master in self.masters.values() if master.ndim > 1]
         vectors = [master for master in self.masters.values() if master.ndim <= 1]
         self._adamw = torch.optim.AdamW(
@@ -48,22 +51,20 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Apply the gradient, unless it is zero or not finite, and return its norm before clipping."""
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
         # A dot product keeps its precision over millions of entries, where `norm` on a CPU does not.
-        norm = math.sqrt(sum(gradient.flatten() @ gradient.flatten() for gradient in gradients))
+        norm = math.sqrt(sum(gradient.flatten() @ gradient.flatten() for gradient in self._gradients))
         if 0 < norm < math.inf:
             if norm > self._max_norm:
-                for gradient in gradients:
+                for gradient in self._gradients:
                     gradient.mul_(self._max_norm / norm)
             for group in self._adamw.param_groups:
                 group["lr"] = lr
             self._adamw.step()
             self._refresh()
-        self.clear()
         return norm
 
     def clear(self) -> None:
-        self._adamw.zero_grad()
+        self._adamw.zero_grad(set_to_none=False)
 
     def state(self) -> dict[str, Tensor]:
         """The weights and AdamW's moments, as `weight/<name>`, `exp_avg/<name>` and so on."""
@@ -91,6 +92,6 @@ class Optimizer:
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Sum micro-batches' gradients in float32."""
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    assert master.grad is not None and parameter.grad is not None
+    master.grad.add_(parameter.grad)
     parameter.grad = None

@@ -10,7 +10,7 @@ from strop.core.settings import Settings
 class TrainerSettings(Settings):
     tokens_per_microbatch: PositiveInt | None = None
     """Positions in one forward and backward pass. It trades memory for speed, and does not change the gradient.
-    By default 1,024 on a CPU and 4,096 on a GPU, or 1.5 times the step's longest sequence if that is more."""
+    By default 768 on a CPU and 4,096 on a GPU, or 1.5 times the step's longest sequence if that is more."""
     recompute: bool = False
     """Compute each layer's activations again in the backward pass: far less memory, and a third more time."""
 

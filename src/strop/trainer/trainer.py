@@ -49,7 +49,7 @@ class Trainer:
 
     async def step(self, batch: Batch) -> dict[str, float]:
         sums: Counter[str] = Counter()
-        await compute(self.optimizer.clear)  # a cancelled step leaves its gradient behind
+        await compute(self.optimizer.clear)
         for micro_batch in self._packs(batch):
             sums.update(await compute(partial(self._backward, micro_batch, batch)))
         lr = self._schedule(self.version + 1)
@@ -80,7 +80,7 @@ class Trainer:
         if not self.model.shares_prefixes:
             return [alone for sample in batch.samples for alone in pack([sample], 0)]
         longest = max((len(sample.token_ids) for sample in batch.samples), default=0)
-        default = max(1024 if self.model.device.type == "cpu" else 4096, longest * 3 // 2)
+        default = max(768 if self.model.device.type == "cpu" else 4096, longest * 3 // 2)
         return pack(batch.samples, self._settings.tokens_per_microbatch or default)
 
     def _backward(self, micro_batch: Pack, batch: Batch) -> dict[str, float]:

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from strop.core.sampler import SamplingParams
+from strop.inference.request import Request
+from strop.inference.sampling import draw, sample
+
+
+def request(**params):
+    return Request([1, 2, 3], SamplingParams(10, **params), 10, frozenset())
+
+
+def test_logprobs_are_taken_at_the_temperature():
+    requests = [request(temperature=0.5, seed=seed) for seed in range(20)]
+    drawn = sample(torch.tensor([[2.0, 1.0, 0.0]]).repeat(20, 1), requests)
+    assert {round(logprob, 4) for token, logprob, _ in drawn if token == 0} == {-0.1429}
+
+
+def test_each_token_gets_exactly_its_share_of_the_unit_interval():
+    torch.manual_seed(0)
+    probabilities = (3 * torch.randn(700)).softmax(0)
+    probabilities[[0, 255, 256, 699]] = 0
+    points = np.append(np.arange(10_000) / 10_000, np.nextafter(1, 0))
+    counts = np.bincount(draw(probabilities.expand(len(points), -1), points), minlength=700)
+    assert np.abs(counts - 10_000 * (probabilities / probabilities.sum()).numpy()).max() <= 2
+    assert not counts[[0, 255, 256, 699]].any()
+
+
+@pytest.mark.parametrize(
+    ("params", "processor"),
+    [
+        ({"top_p": 0.8}, TopPLogitsWarper(0.8)),
+        ({"top_p": 1e-6}, TopPLogitsWarper(1e-6)),
+        ({"top_k": 7}, TopKLogitsWarper(7)),
+        ({"min_p": 0.1}, MinPLogitsWarper(0.1)),
+        ({"repetition_penalty": 1.5}, RepetitionPenaltyLogitsProcessor(1.5)),
+    ],
+)
+def test_the_shaped_distribution_is_that_of_transformers(params, processor):
+    torch.manual_seed(0)
+    logits, seen = torch.randn(1, 300), torch.tensor([[1, 2, 3]])
+    expected = processor(seen, TemperatureLogitsWarper(0.7)(seen, logits)).log_softmax(-1)[0]
+    [(token, logprob, likeliest)] = sample(logits, [request(temperature=0.7, top_logprobs=300, **params)])
+    assert likeliest == pytest.approx({n: value for n, value in enumerate(expected.tolist()) if value > -np.inf})
+    assert logprob == pytest.approx(likeliest[token], abs=1e-6)

@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from strop.trainer.packing import pack
+from tests.tiny import sample_of
+
+ids = st.lists(st.sampled_from([1, 2, 256, 70_000]), min_size=1, max_size=6)
+samples = st.lists(st.builds(sample_of, ids, ids), min_size=1, max_size=12)
+
+
+def prefixes(packed):
+    """What each row stands for, read back from depths alone."""
+    path = []
+    for token, position in zip(packed.tokens.tolist(), packed.positions.tolist(), strict=True):
+        path = [*path[:position], token]
+        yield tuple(path)
+
+
+@given(samples, st.integers(1, 40))
+def test_each_target_is_predicted_from_its_own_prefix_which_runs_once(samples, max_rows):
+    packs = pack(samples, max_rows)
+    assert sorted(id(sample) for packed in packs for sample in packed.samples) == sorted(map(id, samples))
+    for packed in packs:
+        rows = list(prefixes(packed))
+        assert len(set(rows)) == len(rows)
+        assert len(rows) <= max_rows or len(packed.samples) == 1
+        wanted = [tuple(sample.token_ids[:index].tolist()) for sample in packed.samples for index in sample.trained]
+        assert [rows[row] for row in packed.rows] == wanted
+
+
+def test_cuts_fall_between_groups_where_they_can():
+    samples = [sample_of([group] * 100, [reply] * 11) for group in range(3) for reply in range(4)]
+    assert [len(packed.tokens) for packed in pack(samples, 260)] == [140, 140, 140]
