@@ -28,7 +28,7 @@ def test_holding_out_more_than_there_is_is_refused():
 
 def test_an_evaluated_prompt_is_not_trained_on_in_any_spelling(caplog):
     conversation = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 1+1?"}]
-    tasks = [Task("what is\u00a01 + 1?", source="a.csv, row 2"), Task(conversation), Task("What is 1+2?")]
+    tasks = [Task("what is\n1 + 1?", source="a.csv, row 2"), Task(conversation), Task("What is 1+2?")]
     assert without_overlap(tasks, [Task("What is 1+1?")])[0] == tasks[2:]
     assert "a.csv, row 2 is also an evaluation task" in caplog.text
 

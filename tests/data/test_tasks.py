@@ -41,8 +41,8 @@ def test_a_conversation_is_kept_without_nulls():
     assert tasks([{"prompt": [{**system, "name": None}, USER], "answer": "1"}])[0].prompt == [system, USER]
 
 
-def test_accents_have_one_spelling():
-    assert tasks([{"question": "Zoe\u0308?", "answer": "1"}])[0].prompt == "Zo\u00eb?"
+def test_accents_and_spaces_have_one_spelling():
+    assert tasks([{"question": "Is\u00a0Zoe\u0308?", "answer": "1"}])[0].prompt == "Is Zo\u00eb?"
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,11 @@ def test_a_separate_file_is_evaluated_whole_and_never_trained_on(load, tmp_path)
     assert [task.answer for task in env.eval_tasks] == ["5", "100"]
 
 
+def test_a_row_of_totals_is_not_a_problem(load):
+    with pytest.raises(UsageError, match=r"row 21: .* row of totals"):
+        load([*SUMS, {"question": "Total", "answer": 210}])
+
+
 def test_rewards_are_weighted(load):
     env = load(rewards={"acc": 2, "format": 0.5})
     assert reward(env, env.tasks[0], r"<think>Hm.</think><answer>\boxed{-1}</answer>") == 2 * -0.5 + 0.5

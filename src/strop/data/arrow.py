@@ -1,6 +1,7 @@
 """The rows of Parquet files and of other Arrow tables."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -21,12 +22,12 @@ def parquet_rows(file: BinaryIO, name: str) -> Iterator[tuple[int, dict[str, Any
 
 def arrow_rows(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row with its number, from 1."""
-    rows = (
-        dict(zip(batch.schema.names, values, strict=True))
-        for batch in batches
-        for values in zip(*map(_values, batch.columns), strict=True)
-    )
-    return enumerate(rows, 1)
+    return enumerate(chain.from_iterable(map(_rows, batches)), 1)
+
+
+def _rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
+    names = batch.schema.names
+    return [dict(zip(names, values, strict=True)) for values in zip(*map(_values, batch.columns), strict=True)]
 
 
 def _values(column: pa.Array | pa.ChunkedArray) -> list[Any]:

@@ -47,11 +47,12 @@ def lookup(values: Mapping[str, Any], name: str) -> Any:
     """The value of a column, or `MISSING`. A name like `a.b` reaches into an object, or into JSON text."""
     if name in values:
         return values[name]
-    for key, value in values.items():
-        if plain_name(str(key)) == plain_name(name):
-            return value
-    outer, dot, inner = name.partition(".")
-    nested = lookup(values, outer) if dot else None
+    if (plain := plain_name(name)) in values:
+        return values[plain]
+    if "." not in name:
+        return MISSING
+    outer, _, inner = name.partition(".")
+    nested = lookup(values, outer)
     if isinstance(nested, str):
         nested = decoded(nested)
     return lookup(nested, inner) if isinstance(nested, dict) else MISSING

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -56,7 +57,7 @@ def _between(column: str, low: float, high: float) -> Condition:
 
 def _comparable(column: str, value: Any) -> float | str:
     """The number that a value spells, as 3, "3.0" and MATH's "Level 3" do, or else its text in lower case."""
-    text = str(value).strip().casefold()
+    text = unicodedata.normalize("NFKC", str(value)).strip().casefold()
     digits = text.removeprefix(column.casefold() + " ")
     try:
         number = float(digits.replace(",", ".") if DECIMAL_COMMA.fullmatch(digits) else digits)

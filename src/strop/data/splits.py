@@ -1,11 +1,13 @@
 """Training tasks and evaluation tasks that share no prompt."""
 
 import hashlib
-import heapq
 import logging
 import math
 import random
 from collections.abc import Callable, Sequence
+from itertools import compress
+
+import numpy as np
 
 from strop.core.errors import UsageError
 from strop.core.sampler import derive_seed
@@ -25,16 +27,14 @@ def hold_out(tasks: Sequence[Task], count: int | None = None) -> Splits:
 
     They are those with the lowest digests, so neither the choice nor its order depends on the order of the rows.
     """
-    digests = [_digest(task) for task in tasks]
-    distinct = set(digests)
+    digests = np.fromiter(map(_digest, tasks), np.uint64)
+    distinct = np.unique(digests)  # sorted
     if count is None:
         count = min(math.ceil(HELD_OUT_SHARE * len(distinct)), MOST_HELD_OUT, len(distinct) - 1)
     if count > len(distinct):
         raise UsageError(f"eval_count is {count:,}, but there are only {len(distinct):,} different prompts. Lower it.")
-    chosen = set(heapq.nsmallest(count, distinct))
-    training = [task for task, digest in zip(tasks, digests, strict=True) if digest not in chosen]
-    held_out = [task for task, digest in zip(tasks, digests, strict=True) if digest in chosen]
-    return training, sorted(held_out, key=lambda task: (_digest(task), task.id))
+    chosen = np.isin(digests, distinct[:count])
+    return list(compress(tasks, ~chosen)), sorted(compress(tasks, chosen), key=lambda task: (_digest(task), task.id))
 
 
 def without_overlap(tasks: Sequence[Task], eval_tasks: list[Task]) -> Splits:
@@ -71,4 +71,5 @@ def _digest(task: Task) -> int:
     text = task.prompt
     if not isinstance(text, str):
         text = " ".join(message.content for message in task.messages if message.role != "system")
-    return int.from_bytes(hashlib.blake2b("".join(text.casefold().split()).encode(), digest_size=8).digest())
+    letters = text.casefold().encode().translate(None, b" \t\r\n")
+    return int.from_bytes(hashlib.blake2b(letters, digest_size=8).digest())

@@ -43,8 +43,8 @@ def tasks_from(rows: Iterable[Row], make: Callable[[Row], Task | None], skip_inv
     if invalid and invalid == total:
         raise UsageError(problems[0])
     if invalid > TOLERATED_SHARE * total and not skip_invalid:
-        summary = f"Invalid rows: {invalid:,} of {total:,}. Correct them, or set skip_invalid = true."
-        raise UsageError("\n".join([*problems, summary]))
+        remedy = f" Correct the invalid rows ({invalid:,} of {total:,}), or set skip_invalid = true."
+        raise UsageError("\n".join(problems) + remedy)
     for text in problems:
         log.warning("%s The row is skipped.", text)
     if invalid > len(problems):
@@ -54,14 +54,13 @@ def tasks_from(rows: Iterable[Row], make: Callable[[Row], Task | None], skip_inv
 
 def cell(row: Row, names: Sequence[str]) -> Any:
     """The value of the first of these columns that the row has. It is never empty, and text is trimmed."""
-    name = next(filter(row.values.__contains__, names), None)
-    for candidate in names if name is None else [name]:
-        if (value := lookup(row.values, candidate)) is MISSING:
+    for name in names:
+        if (value := lookup(row.values, name)) is MISSING:
             continue
         if isinstance(value, str):
             value = _tidy(value)
         if value is None or value in ("", [], {}) or value != value:  # NaN is how pandas writes a hole
-            raise InvalidRow(f'the column "{candidate}" is empty.')
+            raise InvalidRow(f'the column "{name}" is empty.')
         return value
     wanted = " or ".join(f'"{name}"' for name in names)
     if len(names) == 1:
@@ -77,8 +76,11 @@ def prompt_of(row: Row, column: str | None = None) -> Prompt:
     value = cell(row, [column] if column else PROMPT_COLUMNS)
     if isinstance(value, str) and value.startswith("[") and "role" in value and "content" in value:
         value = decoded(value)
-    if isinstance(value, str):
-        return value
+    match value:
+        case str():
+            return value
+        case [{"role": "user", "content": str(text)}] if text.strip():
+            return _tidy(text)
     try:
         messages = as_messages(value)
     except UsageError:
@@ -123,5 +125,5 @@ def _tidy(text: str) -> str:
             text.encode()
         except UnicodeEncodeError:  # no tokenizer accepts it
             raise InvalidRow("a text holds half of a surrogate pair, as when an emoji is cut in two.") from None
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     return text.strip()

@@ -18,6 +18,7 @@ from strop.rewards.grader.extraction import NoAnswer, boxes
 from strop.rewards.named import named_rewards
 
 DEFAULT_REWARDS = {"correct": 1.0}
+TOTALS = {"total", "totals", "grand total", "sum"}
 
 
 def load(
@@ -97,7 +98,10 @@ def _rows(path: str, config: str | list[str] | None, split: str | None, columns:
 
 
 def _task(row: Row, prompt_column: str | None, answer_column: str | None) -> Task:
-    return Task(prompt_of(row, prompt_column), _final(answer_of(row, answer_column)), source=row.where)
+    prompt = prompt_of(row, prompt_column)
+    if isinstance(prompt, str) and prompt.rstrip(":").lower() in TOTALS:
+        raise InvalidRow(f'"{prompt}" is a spreadsheet\'s row of totals, not a problem.')
+    return Task(prompt, _final(answer_of(row, answer_column)), source=row.where)
 
 
 def _final(answer: str) -> str:
