@@ -129,6 +129,9 @@ def time_trl(options: argparse.Namespace, workload: str, folder: str) -> list[tu
 def run_side(options: argparse.Namespace) -> None:
     import torch
 
+    from strop.model.device import keep_freed_memory
+
+    keep_freed_memory()  # strop sets this for itself, and TRL gains from it too
     torch.set_num_threads(options.threads)
     with tempfile.TemporaryDirectory() as folder:
         steps = (time_strop if options.side == "strop" else time_trl)(options, options.workload[0], folder)[1:]

@@ -8,7 +8,7 @@ import torch
 from strop.core.errors import UsageError
 from strop.model.attention import TreeAttention
 from strop.model.decoder import Decoder
-from strop.model.files import export, load_model, load_tokenizer, locate
+from strop.model.files import export, load_model, locate
 from strop.model.model import project
 from tests.tiny import ARCHITECTURES, OURS, UNSHARED, VOCABULARY, reference, relative_error
 
@@ -33,14 +33,14 @@ def test_logits_match_transformers_before_and_after_export(tiny, architecture, t
         parameter.mul_(1.1)
     expected, masters = logits_of(model), {name: value.clone() for name, value in model.named_parameters()}
     model.cast(torch.bfloat16)
-    export(tmp_path, model, masters, load_tokenizer(tiny(architecture)))
+    export(tmp_path, model, masters)
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
     assert relative_error(reference(tmp_path)(TOKENS[None]).logits[0], expected) < 1e-4
 
 
 def test_tied_embeddings_stay_tied_when_saved_and_loaded(tiny, tmp_path):
     model = load_model(tiny(), CPU)
-    export(tmp_path, model, dict(model.named_parameters()), load_tokenizer(tiny()))
+    export(tmp_path, model, dict(model.named_parameters()))
     loaded = reference(tmp_path)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert torch.equal(logits_of(load_model(tmp_path, CPU)), logits_of(model))

@@ -84,7 +84,7 @@ def test_bfloat16_computes_and_float32_keeps_updates_that_it_would_round_away(ti
     before = {name: master.clone() for name, master in trainer.optimizer.masters.items()}
     step(trainer, forest())
     assert_gradients_match(trainer, tiny(architecture), forest(), tolerance=0.15)
-    for name, weight in trainer.weights().tensors.items():
+    for name, weight in asyncio.run(trainer.weights()).tensors.items():
         master = trainer.optimizer.masters[name]
         assert 0 < (master - before[name]).abs().max() < 2e-6
         assert torch.equal(weight, master.bfloat16())
@@ -102,7 +102,7 @@ def test_steps_match_torch_adamw_with_clipping_and_decay(tiny, tmp_path):
         adamw.step()
         assert step(trainer, forest())["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         assert norm > 0.1
-    export(tmp_path, trainer.model, trainer.optimizer.masters, load_tokenizer(tiny()))
+    export(tmp_path, trainer.model, trainer.optimizer.masters)
     torch.testing.assert_close(reference(tmp_path).state_dict(), oracle.state_dict(), rtol=0, atol=1e-5)
 
 

@@ -40,4 +40,14 @@ class Learner(Protocol):
     async def step(self, batch: Batch) -> Mapping[str, float]:
         """Take one optimizer step and return its metrics. If it is cancelled, nothing has changed."""
 
-    def weights(self) -> Weights: ...
+    async def weights(self) -> Weights:
+        """The current weights, in the form that this run's sampler takes."""
+
+    async def start(self, checkpoint: str | None, version: int) -> None:
+        """Begin from the model as it was given, or from the folder that `save` filled after `version` steps."""
+
+    async def save(self, folder: str) -> None:
+        """Add the weights and the optimizer's state to a folder, which is a path or a URL."""
+
+    async def export(self, folder: str) -> None:
+        """Add the model to a folder, in Hugging Face format."""

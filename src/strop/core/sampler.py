@@ -53,10 +53,11 @@ class Completion:
 
 @dataclass(frozen=True)
 class Weights:
-    """A model's parameters, by name, after `version` steps."""
+    """A model's parameters after `version` steps: by name for a sampler in this process, and else in a `folder`."""
 
     version: int
-    tensors: Mapping[str, Any]
+    tensors: Mapping[str, Any] = field(default_factory=dict)
+    folder: str | None = None
 
 
 class Sampler(Protocol):

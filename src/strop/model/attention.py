@@ -1,6 +1,7 @@
 """Attention for tokens that are laid out as a flat list of rows, whatever trees they form."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -78,7 +79,8 @@ class TreeAttention:
 
     def __init__(self, positions: NDArray[np.int64], device: torch.device) -> None:
         self._blocks: list[Block] = []
-        keys = []
+        self._keys: list[Tensor] = []
+        tensor = partial(torch.as_tensor, device=device)
         path = np.zeros(0, dtype=np.int64)
         for start in range(0, len(positions), BLOCK_ROWS):
             rows = np.arange(start, min(start + BLOCK_ROWS, len(positions)))
@@ -88,10 +90,9 @@ class TreeAttention:
             closed = np.logical_or.accumulate(later & (positions[rows, None] <= positions[seen]))
             visible = (rows[:, None] >= seen) & ~closed
             distance = (positions[rows, None] - positions[seen]).astype(np.int32)
-            self._blocks.append(Block(*(torch.as_tensor(x[None], device=device) for x in (visible, distance))))
-            keys.append(seen)
+            self._blocks.append(Block(tensor(visible[None]), tensor(distance[None])))
+            self._keys.append(tensor(seen))
             path = seen[visible[-1]]
-        self._keys = [torch.as_tensor(seen, device=device) for seen in keys]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         dtype = attention_dtype(value)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -64,19 +65,19 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype = torch.fl
     return model.to(device)
 
 
-def export(folder: Path, model: Model, tensors: Mapping[str, Tensor], tokenizer: PreTrainedTokenizerBase) -> None:
-    """Write a folder that `transformers` loads unchanged."""
+def export(folder: Path, model: Model, tensors: Mapping[str, Tensor]) -> None:
+    """Write a model that `transformers` loads unchanged."""
     model.save(folder, tensors)
     model.generation.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
 
 
 def _load_general(folder: Path) -> Model:
     from strop.model.general import General  # importing the modelling code of `transformers` takes seconds
 
-    wrapped, report = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
     )
+    wrapped, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"its weights lack {min(report['missing_keys'])}")
     return General(wrapped)

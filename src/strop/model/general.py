@@ -1,5 +1,6 @@
 """Every other causal model: `transformers` runs the layers, and our attention where the model lets it in."""
 
+import inspect
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from strop.model.attention import Attend, Scoring, TreeAttention
 from strop.model.decoder import sliding_window
 from strop.model.model import Model, project
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 def _attention(
@@ -68,7 +71,12 @@ class General(Model):
     def extend(self, tokens: Tensor, state: Mapping[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         """Continue one sequence from the model's own cache: the next token's logits, and the new cache."""
         output = self.wrapped(input_ids=tokens[None], use_cache=True, **state)
-        kept = {name: output[name] for name in ("past_key_values", "cache_params", "state") if name in output}
+        # What the cache is called depends on the model, and on the release of `transformers`.
+        cache = next((output[name] for name in CACHE_NAMES if name in output), None)
+        argument = next(
+            (name for name in CACHE_NAMES if name in inspect.signature(self.wrapped.forward).parameters), ""
+        )
+        kept = {argument: cache} if argument and cache is not None else {}
         return output.logits[0, -1].float(), kept
 
     def blocks(self) -> Sequence[nn.Module]:

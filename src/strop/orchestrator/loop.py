@@ -82,14 +82,15 @@ class Orchestrator:
         """Give the sampler this step's weights, evaluate them if that is due, and log the step come what may."""
         try:
             start = time.perf_counter()
-            await self.sampler.update(self.trainer.weights())
+            weights = await self.trainer.weights()
+            await self.sampler.update(weights)
             if metrics:
                 metrics["time/step"] = (metrics["time/step"] or 0) + time.perf_counter() - start
             if self.evaluation.due(step, self.steps) and not self.journal.evaluated(step):
                 groups = await self.evaluation.run()
                 self.journal.traces(step, "eval", groups)
                 metrics |= {**scores_by_env(groups, "eval"), "time/eval": time.perf_counter() - start}
-                await self.sampler.update(self.trainer.weights())  # a resumed run has nothing cached either
+                await self.sampler.update(weights)  # a resumed run has nothing cached either
         finally:
             if metrics:
                 self.journal.metrics(step, metrics)

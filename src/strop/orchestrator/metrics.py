@@ -25,7 +25,7 @@ def scores(traces: Sequence[Trace]) -> Metrics:
 
 
 def scores_by_env(groups: Sequence[Group], prefix: str) -> Metrics:
-    traces = defaultdict(list)
+    traces: dict[str, list[Trace]] = defaultdict(list)
     for group in groups:
         traces[group.env] += group.traces
     return {f"{prefix}/{env}/{key}": value for env in traces for key, value in scores(traces[env]).items()}

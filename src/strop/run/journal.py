@@ -8,6 +8,7 @@ from typing import Literal
 from rich.progress import Progress
 
 from strop.algorithms.objective import Objective
+from strop.core.batch import Learner
 from strop.core.records import trace_line
 from strop.core.trace import Group, Trace
 from strop.orchestrator.loop import Position
@@ -15,22 +16,27 @@ from strop.orchestrator.metrics import Metrics
 from strop.run.directory import RunDirectory
 from strop.run.display import step_lines
 from strop.run.settings import Config
-from strop.trainer.trainer import Trainer
 
 log = logging.getLogger("strop")
 
 
 class RunJournal:
     def __init__(
-        self, directory: RunDirectory, config: Config, objective: Objective, trainer: Trainer, progress: Progress
+        self,
+        directory: RunDirectory,
+        config: Config,
+        objective: Objective,
+        trainer: Learner,
+        progress: Progress,
+        step: int,
     ) -> None:
         self._directory = directory
         self._config = config
         self._objective = objective
         self._trainer = trainer
         self._progress = progress
-        self._saved = trainer.version
-        self._bar = progress.add_task("", total=config.steps, completed=trainer.version)
+        self._saved = step
+        self._bar = progress.add_task("", total=config.steps, completed=step)
 
     def traces(self, step: int, split: Literal["train", "eval"], groups: Sequence[Group]) -> None:
         lines = []
@@ -56,7 +62,7 @@ class RunJournal:
         if position.step > self._saved and (last or (settings.every and position.step % settings.every == 0)):
             self._saved = position.step  # a save that fails is not tried again on the way out
             with self._directory.checkpoints.saving(position.step, position.rollouts, settings.keep) as folder:
-                self._trainer.save(folder)
+                await self._trainer.save(str(folder))
             log.info("Saved a checkpoint at step %d.", position.step)
 
 

@@ -10,6 +10,7 @@ from strop.core.settings import Settings
 from strop.envs.settings import EnvSettings
 from strop.inference.settings import InferenceSettings
 from strop.orchestrator.settings import EvalSettings, RolloutSettings
+from strop.run.launch.settings import LaunchSettings
 from strop.trainer.settings import OptimizerSettings, TrainerSettings
 
 
@@ -37,6 +38,7 @@ class Config(Settings):
     optimizer: OptimizerSettings = OptimizerSettings()
     trainer: TrainerSettings = TrainerSettings()
     inference: InferenceSettings = InferenceSettings()
+    launch: LaunchSettings = LaunchSettings()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
 

@@ -53,7 +53,8 @@ def _cuts(lengths: list[int], shared: list[int], max_rows: int) -> list[int]:
     """Where micro-batches start and end. A cut makes the prefix that spans it run twice, so the cheapest are chosen."""
     cost, previous = [0], [0]
     for end in range(1, len(lengths) + 1):
-        options, later_rows = [], 0
+        options: list[tuple[int, int]] = []
+        later_rows = 0
         for start in reversed(range(end)):
             if options and lengths[start] + later_rows > max_rows:
                 break

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,11 +16,13 @@ from strop.algorithms.surrogates import Loss, Tokens
 from strop.core.batch import Batch
 from strop.core.sampler import Weights
 from strop.model.device import compute, compute_now
+from strop.model.files import export
 from strop.model.model import Model
 from strop.trainer.logprobs import target_logprobs
 from strop.trainer.optimizer import Optimizer
 from strop.trainer.packing import Pack, pack
 from strop.trainer.settings import TrainerSettings
+from strop.transport.storage import fetched, staged
 
 log = logging.getLogger("strop")
 
@@ -66,15 +67,22 @@ class Trainer:
             "tokens/computed": sums["computed"],
         }
 
-    def weights(self) -> Weights:
+    async def weights(self) -> Weights:
         return Weights(self.version, dict(self.model.named_parameters()))
 
-    def save(self, folder: Path) -> None:
-        save_file(self.optimizer.state(), folder / "trainer.safetensors")
-
-    def restore(self, folder: Path, version: int) -> None:
-        self.optimizer.restore(load_file(folder / "trainer.safetensors"))
+    async def start(self, checkpoint: str | None, version: int) -> None:
+        if checkpoint:
+            with fetched(checkpoint) as folder:
+                self.optimizer.restore(load_file(folder / "trainer.safetensors"))
         self.version = version
+
+    async def save(self, folder: str) -> None:
+        with staged(folder) as local:
+            save_file(self.optimizer.state(), local / "trainer.safetensors")
+
+    async def export(self, folder: str) -> None:
+        with staged(folder) as local:
+            export(local, self.model, self.optimizer.masters)
 
     def _packs(self, batch: Batch) -> list[Pack]:
         if not self.model.shares_prefixes:

@@ -1,0 +1,28 @@
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11 python3.14; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+INSTALL = $(or $(PYTHON),$(error strop needs Python 3.11 or newer. Install it, or set PYTHON)) scripts/install.py
+BIN = .venv/bin
+
+.PHONY: install quickstart test lint
+
+install: .venv/.installed
+
+quickstart: .venv/.installed
+	$(BIN)/strop rl examples/quickstart.toml
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(INSTALL)
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt
+	$(INSTALL) dev
+	@touch $@ .venv/.installed
