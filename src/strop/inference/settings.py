@@ -1,17 +1,62 @@
 """The `[inference]` table."""
 
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from strop.core.settings import Settings
 
 
+class VllmSettings(Settings):
+    executable: str | None = Field(None, min_length=1)
+    """The `vllm` program, or a Python that has it. By default this Python if it has vLLM, else `vllm` on the PATH."""
+    args: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    """Further arguments of `vllm serve`, such as ["--tensor-parallel-size", "2"]. They override ours."""
+    gpu_memory_share: float | None = Field(None, gt=0, le=1)
+    """Of each GPU, for vLLM's weights and cache. By default vLLM's own, or less on a GPU that also trains."""
+
+
 class InferenceSettings(Settings):
-    backend: Literal["embedded"] = "embedded"
+    backend: Literal["embedded", "vllm", "remote"] = "embedded"
+    """By default "remote" if there are `urls`."""
+    urls: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    """Of OpenAI-compatible servers that have the same model, such as "http://localhost:8000/v1"."""
+    api_key: str | None = Field(None, repr=False)
+    """For those servers. It is never stored."""
     cache_gib: PositiveFloat = 4.0
     """The most memory that keys and values may take. They grow to this only if they need to."""
     max_sequences: PositiveInt = 256
     """Replies that are decoded together. Others wait their turn."""
     tokens_per_pass: PositiveInt = 1024
     """Tokens in one forward pass. A longer prompt takes several."""
+    vllm: VllmSettings = VllmSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _remote_with_urls(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if values.get("backend") == "remote" and not values.get("urls"):
+            raise ValueError('backend = "remote" needs urls, as in inference.urls=http://localhost:8000/v1.')
+        return {"backend": "remote", **values} if values.get("urls") else values
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _listed(cls, urls: Any) -> Any:
+        return [urls] if isinstance(urls, str) else urls
+
+    @field_validator("urls")
+    @classmethod
+    def _plain_urls(cls, urls: list[str]) -> list[str]:
+        for parts in map(urlsplit, urls):
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("each must be a whole URL, such as http://localhost:8000/v1.")
+            if "@" in parts.netloc or parts.query or parts.fragment:
+                raise ValueError("a URL is stored, so it may hold no password or query. Put a key in api_key.")
+        return urls
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _as_text(cls, key: Any) -> Any:
+        return key if key is None else str(key)  # a key of digits is read as a number, and no error may show it

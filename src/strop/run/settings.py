@@ -11,6 +11,7 @@ from strop.envs.settings import EnvSettings
 from strop.inference.settings import InferenceSettings
 from strop.orchestrator.settings import EvalSettings, RolloutSettings
 from strop.run.launch.settings import LaunchSettings
+from strop.server.settings import ServerSettings
 from strop.trainer.settings import OptimizerSettings, TrainerSettings
 
 
@@ -38,6 +39,7 @@ class Config(Settings):
     optimizer: OptimizerSettings = OptimizerSettings()
     trainer: TrainerSettings = TrainerSettings()
     inference: InferenceSettings = InferenceSettings()
+    server: ServerSettings = ServerSettings()
     launch: LaunchSettings = LaunchSettings()
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
