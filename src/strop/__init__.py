@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from strop.core.trace import Trace as Trace
     from strop.envs.env import Env as Env
     from strop.rewards.reward import Reward as Reward
+    from strop.run.eval.command import evaluate as evaluate
     from strop.run.rl import rl as rl
 
 # Each name is imported on first use, so that `strop --help` and reward workers start quickly.
@@ -31,6 +32,7 @@ _HOMES = {
     "Task": "core.task",
     "Trace": "core.trace",
     "UsageError": "core.errors",
+    "evaluate": "run.eval.command",
     "rl": "run.rl",
 }
 __all__ = list(_HOMES)

@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from strop.cli.check import check
+from strop.cli.eval import eval
 from strop.cli.rl import rl
 from strop.core.errors import StropError, UsageError
 
@@ -15,7 +17,7 @@ def strop() -> None:
     """Reinforcement-learning post-training of language models on verifiable rewards."""
 
 
-for command in (rl,):
+for command in (rl, eval, check):
     app.command()(command)
 
 

@@ -25,7 +25,7 @@ class Evaluation:
         self._seed = seed
         self._room = asyncio.Semaphore(GROUPS_IN_FLIGHT)
         self.tasks = [
-            (name, index) for name, env in envs.items() for index in range(len(env.eval_tasks))[: settings.tasks]
+            (name, index) for name, env in envs.items() for index in range(settings.count(len(env.eval_tasks)))
         ]
 
     def due(self, step: int, steps: int) -> bool:

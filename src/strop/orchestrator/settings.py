@@ -1,5 +1,7 @@
 """The `[rollout]` and `[eval]` tables."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from strop.core.sampler import SamplingParams
@@ -28,9 +30,17 @@ class RolloutSettings(Settings):
 class EvalSettings(Settings):
     every: NonNegativeInt = 10
     """In steps; also before the first and after the last. 0 turns evaluation off."""
-    tasks: PositiveInt = 64
+    tasks: PositiveInt | Literal["all"] = 64
     """The first of each environment's evaluation tasks."""
     samples: PositiveInt = 1
     """For each task."""
     temperature: NonNegativeFloat | None = None
     """By default that of the rollouts. 0 is greedy."""
+    concurrency: PositiveInt | None = None
+    """Rollouts that `strop eval` has under way: by default 32 for an endpoint, else `inference.max_sequences`."""
+    traces: str | None = Field(None, min_length=1)
+    """A run's folder or a file of traces, for `strop eval` to score again in place of sampling."""
+
+    def count(self, available: int) -> int:
+        """How many of an environment's tasks are evaluated."""
+        return available if self.tasks == "all" else min(self.tasks, available)

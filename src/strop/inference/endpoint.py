@@ -1,0 +1,210 @@
+"""A client for any OpenAI-compatible server. It needs no tokenizer and no torch."""
+
+import asyncio
+import itertools
+import json
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import httpx
+
+from strop.chat.calls import ToolSchemas
+from strop.core.errors import PromptTooLong, RolloutError, RunError, UsageError, nearest
+from strop.core.message import Message
+from strop.core.sampler import SamplingParams
+from strop.core.task import jsonable
+from strop.inference.openai_format import read_models, read_response, request_body
+from strop.inference.settings import InferenceSettings
+from strop.inference.text_chat import Response
+
+log = logging.getLogger("strop")
+
+CONNECT_SECONDS = 10
+FIRST_BACKOFF_SECONDS = 0.5
+LONGEST_BACKOFF_SECONDS = 30
+LONGEST_RETRY_AFTER_SECONDS = 600
+ATTEMPTS = 6
+RATE_LIMITED_ATTEMPTS = 20
+MAX_BODY_BYTES = 64 * 2**20
+
+_TOO_LONG = re.compile(r"context[ _](length|window|size)|maximum model length|prompt is too long", re.IGNORECASE)
+
+
+class EndpointError(RolloutError):
+    """The server failed one request."""
+
+    kind = "endpoint"
+
+
+class Refused(UsageError, RunError):
+    """A mistake that every request would meet. As a `RunError` it ends the run from inside a rollout."""
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """What came back from one request. If nothing did, `status` is 0 and the body says why."""
+
+    status: int
+    body: bytes
+    retry_after: float | None = None
+    unreachable: bool = False
+
+
+@dataclass
+class _Server:
+    url: str
+    key: str = field(repr=False)
+    models: list[str] = field(default_factory=list)
+    quiet_until: float = 0.0
+
+    def said(self, answer: _Answer) -> str:
+        """For a message. Some servers repeat the key in their errors."""
+        text = answer.body.decode(errors="replace")
+        text = " ".join((text.replace(self.key, "[key]") if self.key else text)[:300].split())
+        return f"{self.url} answered {answer.status}: {text}" if answer.status else f"{self.url} gave no answer: {text}"
+
+
+class Endpoint:
+    """Servers with the same model, which take turns. A request's deadline is that of its rollout."""
+
+    def __init__(self, settings: InferenceSettings, model: str) -> None:
+        self.model = model
+        self._servers = [_Server(url, _key_for(url, settings.api_key)) for url in map(_base_url, settings.urls)]
+        self._turns = itertools.cycle(self._servers)
+        self._renamed: dict[str, str | None] = {}
+        self._client = httpx.AsyncClient(
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS), limits=httpx.Limits(max_connections=None)
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._client.aclose()
+
+    async def greet(self, *, model_chosen: bool) -> None:
+        """Fail now for a dead URL or a wrong key. If the user chose no model, take the only one that is served."""
+        for server in self._servers:
+            try:
+                answer = await asyncio.wait_for(self._send(server, "models"), CONNECT_SECONDS)
+            except TimeoutError:
+                answer = _Answer(0, f"nothing came in {CONNECT_SECONDS} seconds".encode())
+            if not answer.status:
+                raise Refused(f"{server.said(answer)}. Check inference.urls, and that the server is running.")
+            if answer.status == 401:
+                raise _wrong_key(server, answer)
+            server.models = read_models(answer.body)
+            if not model_chosen and len(server.models) == 1:
+                self.model, model_chosen = server.models[0], True
+            if server.models and self.model not in server.models:
+                if not model_chosen:
+                    raise Refused(f"{server.url} has several models. Set model. {nearest('', server.models):.500}")
+                log.warning('%s does not list the model "%s".', server.url, self.model)  # it may be an alias
+
+    async def respond(self, messages: Sequence[Message], tools: ToolSchemas, params: SamplingParams) -> Response:
+        """One reply. What may pass is tried again, and a server that asks for quiet gets it from every rollout."""
+        wanted = request_body(self.model, messages, tools, params)
+        for attempt in itertools.count(1):
+            server = next(self._turns)
+            while (quiet := server.quiet_until - time.monotonic()) > 0:
+                await asyncio.sleep(quiet)
+            body = {name: value for key, value in wanted.items() if (name := self._renamed.get(key, key))}
+            answer = await self._send(server, "chat/completions", body)
+            if answer.status == 200:
+                with suppress(ValueError):  # a gateway's error can come as a 200
+                    return read_response(answer.body, params.max_tokens)
+            elif self._adapt(answer, body):
+                continue
+            self._raise_if_final(server, answer, attempt)
+            if answer.retry_after is not None:
+                server.quiet_until = max(server.quiet_until, time.monotonic() + answer.retry_after)
+            if not answer.retry_after:
+                backoff = min(FIRST_BACKOFF_SECONDS * 2 ** (attempt - 1), LONGEST_BACKOFF_SECONDS)
+                await asyncio.sleep(backoff * random.uniform(0.5, 1))
+        raise AssertionError("the attempts end only by a return or an error")
+
+    async def _send(self, server: _Server, path: str, body: dict[str, Any] | None = None) -> _Answer:
+        """Redirects are not followed, so the key goes nowhere else."""
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {server.key}"} if server.key else {}
+        )
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body, default=jsonable))
+        received = bytearray()
+        try:
+            async with self._client.stream(method, f"{server.url}/{path}", content=content, headers=headers) as reply:
+                async for chunk in reply.aiter_bytes():
+                    received += chunk
+                    if len(received) > MAX_BODY_BYTES:
+                        return _Answer(reply.status_code, f"over {MAX_BODY_BYTES >> 20} MiB".encode())
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = str(error).rstrip(".") or type(error).__name__
+            return _Answer(0, cause.encode(), unreachable=isinstance(error, httpx.ConnectError | httpx.ConnectTimeout))
+        return _Answer(reply.status_code, bytes(received), _seconds(reply.headers.get("Retry-After", "")))
+
+    def _adapt(self, answer: _Answer, body: dict[str, Any]) -> bool:
+        """Whether the server refused a key that has another name there, or that we can do without."""
+        if answer.status not in (400, 422) or _TOO_LONG.search(text := answer.body.decode(errors="replace")):
+            return False
+        for key, name in (("max_tokens", "max_completion_tokens"), ("seed", None)):
+            if key in body and re.search(rf"\b{name or key}\b", text):
+                self._renamed[key] = name
+                return True
+        return False
+
+    def _raise_if_final(self, server: _Server, answer: _Answer, attempt: int) -> None:
+        status, said = answer.status, server.said(answer)
+        if status in (401, 403):
+            raise _wrong_key(server, answer)
+        if status in (400, 413, 422) and _TOO_LONG.search(said):
+            raise PromptTooLong(said)
+        unlisted = bool(server.models) and self.model not in server.models
+        if status in (404, 405) or 300 <= status < 400 or (status == 400 and unlisted):
+            hint = nearest(self.model, server.models) if unlisted else "The URL usually ends in /v1."
+            raise Refused(f'{said}\nCheck inference.urls, and model = "{self.model}". {hint:.500}')
+        if status == 402 or "insufficient_quota" in said or (answer.retry_after or 0) > LONGEST_RETRY_AFTER_SECONDS:
+            raise RunError(f"{said}\nIt takes no more requests for now. Run the same command later to resume.")
+        if 400 <= status < 500 and status not in (408, 409, 429):
+            raise EndpointError(said)
+        if attempt >= (RATE_LIMITED_ATTEMPTS if status == 429 else ATTEMPTS):
+            if answer.unreachable:
+                raise RunError(f"{said}. Once it is back, run the same command to resume.")
+            raise EndpointError(f"After {attempt} attempts, {said}")
+
+
+def _base_url(url: str) -> str:
+    url = url.rstrip("/").removesuffix("/chat/completions")
+    return url if urlsplit(url).path else f"{url}/v1"
+
+
+def _key_for(url: str, given: str | None) -> str:
+    """OPENAI_API_KEY is meant for OPENAI_BASE_URL, or without that for OpenAI. No other URL gets it."""
+    meant_for = _base_url(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1")
+    key = (os.environ.get("OPENAI_API_KEY", "") if given is None and url == meant_for else given or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("The API key has a line break or another character that HTTP cannot carry. Copy it again.")
+    return key
+
+
+def _wrong_key(server: _Server, answer: _Answer) -> Refused:
+    problem = "It did not accept the key" if server.key else "It was sent no key"
+    return Refused(
+        f"{server.said(answer)}\n{problem}. Set inference.api_key, or OPENAI_API_KEY with OPENAI_BASE_URL={server.url}."
+    )
+
+
+def _seconds(retry_after: str) -> float | None:
+    """The header holds a number of seconds, or a date."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return None

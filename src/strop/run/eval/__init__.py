@@ -1,0 +1,1 @@
+"""`strop eval`: score a model, an endpoint or saved traces."""

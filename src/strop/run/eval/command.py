@@ -1,0 +1,77 @@
+"""`strop eval`: from the settings to `results.json`."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+
+from strop.core.errors import RunError
+from strop.envs.env import Env
+from strop.inference.endpoint import Endpoint
+from strop.run.config import Source, resolve
+from strop.run.display import showing
+from strop.run.environments import load_envs
+from strop.run.eval.directory import evaluation_directory
+from strop.run.eval.players import endpoint_player, model_player
+from strop.run.eval.rescoring import rescored, trace_files
+from strop.run.eval.results import EvalResult
+from strop.run.eval.sampling import Sampling, tasks_to_evaluate
+from strop.run.files import write_text
+from strop.run.interruption import run_interruptibly
+from strop.run.settings import Config
+
+log = logging.getLogger("strop")
+
+
+def evaluate(config: Source) -> EvalResult:
+    """Score a model, an endpoint or saved traces on the environments. Running again resumes.
+
+    `config` is the path of a TOML file, or a dict of the same shape, whose `env` list may also hold `Env` objects.
+    The result maps each environment's name to its figures.
+    """
+    settings, objects = resolve(config)
+    with showing("rollout") as progress:
+        envs = load_envs(settings, objects)
+        if settings.eval.traces:
+            return run_interruptibly(_score_again(settings, envs, settings.eval.traces))
+        return run_interruptibly(_sample(_at_eval_temperature(settings), envs, progress))
+
+
+async def _sample(config: Config, envs: Mapping[str, Env], progress: Progress) -> EvalResult:
+    tasks = tasks_to_evaluate(config, envs)
+    if config.eval.samples > 1 and config.rollout.temperature == 0:
+        log.warning("At temperature 0 the samples of a task are all the same. Raise eval.temperature.")
+    async with AsyncExitStack() as stack:
+        endpoint = None
+        if config.inference.backend == "remote":
+            endpoint = await stack.enter_async_context(Endpoint(config.inference, config.model))
+            await endpoint.greet(model_chosen="model" in config.model_fields_set)
+            config = config.model_copy(update={"model": endpoint.model})
+        directory = stack.enter_context(evaluation_directory(config, envs))
+        log.info("Evaluating %s at temperature %g, into %s.", config.model, config.rollout.temperature, directory)
+        player = nullcontext(endpoint_player(config, endpoint)) if endpoint else model_player(config)
+        return _saved(await Sampling(config, envs, tasks, directory).run(player, progress), directory)
+
+
+async def _score_again(config: Config, envs: Mapping[str, Env], source: str) -> EvalResult:
+    files = trace_files(source)
+    with evaluation_directory(config, envs) as directory:
+        log.info("Scoring the traces of %s again, into %s.", source, directory)
+        return _saved(await rescored(config, envs, files, directory), directory)
+
+
+def _at_eval_temperature(config: Config) -> Config:
+    if (temperature := config.eval.temperature) is None:
+        return config
+    return config.model_copy(update={"rollout": config.rollout.model_copy(update={"temperature": temperature})})
+
+
+def _saved(results: dict[str, dict[str, Any]], directory: Path) -> EvalResult:
+    write_text(directory / "results.json", json.dumps(results, indent=2) + "\n")
+    if all(figures["reward"] is None for figures in results.values()):
+        raise RunError(f"Every rollout failed. The traces in {directory} say why. Fix that and run again.")
+    return EvalResult(results, directory)

@@ -1,0 +1,44 @@
+"""What plays an evaluation's rollouts: a model in this process, or an endpoint."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from strop.core.task import Task
+from strop.core.trace import Trace
+from strop.envs.env import Env, run_rollout
+from strop.inference.endpoint import Endpoint
+from strop.inference.text_chat import TextChat
+from strop.run.settings import Config
+
+Play = Callable[[str, Env, Task, int], Awaitable[Trace]]
+"""One scored rollout, from an environment's name, the environment, a task and a seed."""
+
+
+def endpoint_player(config: Config, endpoint: Endpoint) -> Play:
+    async def play(name: str, env: Env, task: Task, seed: int) -> Trace:
+        chat = TextChat(task, endpoint.respond, replace(config.rollout.sampling(), seed=seed))
+        return await run_rollout(env, chat, config.rollout.timeout_seconds)
+
+    return play
+
+
+@asynccontextmanager
+async def model_player(config: Config) -> AsyncIterator[Play]:
+    # Nothing else in an evaluation needs torch, which takes seconds to import.
+    from strop.chat.template import Template
+    from strop.inference.engine import Engine
+    from strop.model.device import choose_device, compute_dtype, keep_freed_memory
+    from strop.model.files import load_model, load_tokenizer, locate
+    from strop.run.player import playing
+
+    keep_freed_memory()
+    device, folder = choose_device(config.device), locate(config.model)
+    template = Template(load_tokenizer(folder))
+    model = load_model(folder, device, compute_dtype(device, config.dtype))
+    async with playing(config, Engine(model, template.tokenizer, config.inference), template) as player:
+
+        async def play(name: str, env: Env, task: Task, seed: int) -> Trace:
+            return (await player.group(name, env, task, 1, seed)).traces[0]
+
+        yield play

@@ -1,0 +1,94 @@
+"""Score the traces of an earlier evaluation or training run with today's rewards."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from strop.core.errors import UsageError
+from strop.core.records import trace_line
+from strop.core.trace import Trace
+from strop.envs.env import Env, GroupEnv
+from strop.run.eval.outcomes import Outcome, outcome_of
+from strop.run.eval.results import summary
+from strop.run.eval.saved import SCORED_AT_ONCE, Place, for_each, read_traces, rescore, was_played
+from strop.run.files import writing
+from strop.run.settings import Config
+
+log = logging.getLogger("strop")
+
+
+def trace_files(source: str) -> list[Path]:
+    """The files that `eval.traces` names: itself, those in it, or those of the run that it holds."""
+    path = Path(source).expanduser()
+    folder = path / "traces" if (path / "traces").is_dir() else path
+    if not (files := [path] if path.is_file() else sorted(folder.glob("*.jsonl"))):
+        raise UsageError(f'eval.traces = "{source}" has no traces. Give the output_dir of a run, or a file of traces.')
+    return files
+
+
+async def rescored(
+    config: Config, envs: Mapping[str, Env], files: Sequence[Path], directory: Path
+) -> dict[str, dict[str, Any]]:
+    """The results. Each file is written anew under its own name, and each group in it counts as one task."""
+    if any(file.resolve().is_relative_to((directory / "traces").resolve()) for file in files):
+        raise UsageError(f"The traces in {directory} would replace themselves. Set another output_dir.")
+    for name in (name for name, env in envs.items() if isinstance(env, GroupEnv)):
+        log.warning('"%s" scores its rollouts only as it plays them, so its saved rewards stand.', name)
+    for earlier in directory.glob("traces/*.jsonl"):
+        earlier.unlink()
+    # A saved task has been through JSON, so the environment's own is used wherever it still has it.
+    tasks = {task.id: task for env in envs.values() for task in chain(env.tasks, env.eval_tasks)}
+    groups: dict[str, dict[tuple[str, int], list[Outcome]]] = defaultdict(lambda: defaultdict(list))
+    before: dict[str, list[float]] = defaultdict(list)
+    others: set[str] = set()
+
+    async def score_one(saved: tuple[str, Place, str, Trace]) -> None:
+        file_name, place, task_id, trace = saved
+        if (name := place["env"]) not in envs:
+            others.add(name)
+            return
+        if trace.reward is not None:
+            before[name].append(trace.reward)
+        if was_played(trace, envs[name]):
+            trace.task = tasks.get(task_id, trace.task)
+            await rescore(trace, envs[name], config.rollout.timeout_seconds)
+        outcome = await outcome_of(trace, envs[name])
+        groups[name][file_name, place["group"]].append(outcome)
+        copy = directory / "traces" / f"{file_name}.jsonl"
+        with writing(copy), copy.open("a", encoding="utf-8") as lines:
+            lines.write(trace_line(trace, **place))
+
+    await for_each(((file.stem, *saved) for file in files for saved in read_traces(file)), score_one, SCORED_AT_ONCE)
+    _report_unmatched(others, envs, matched=bool(groups))
+    return {
+        name: await summary(list(groups[name].values()))
+        | {"reward_before": fmean(before[name]) if before[name] else None, "reward_by_file": _by_file(groups[name])}
+        for name in envs
+        if name in groups
+    }
+
+
+def _by_file(groups: Mapping[tuple[str, int], Sequence[Outcome]]) -> dict[str, float]:
+    """For a training run, this is the curve that the new rewards would have drawn."""
+    rewards = defaultdict(list)
+    for (file_name, _), outcomes in groups.items():
+        rewards[file_name] += [outcome.reward for outcome in outcomes if outcome.reward is not None]
+    return {file_name: fmean(values) for file_name, values in sorted(rewards.items()) if values}
+
+
+def _report_unmatched(others: set[str], envs: Mapping[str, Env], *, matched: bool) -> None:
+    if not matched:
+        raise UsageError(
+            f"No saved trace is of {', '.join(envs)}."
+            + (
+                f" They are of {', '.join(sorted(others))}. Add env.0.label={min(others)} to use them."
+                if others
+                else ""
+            )
+        )
+    for name in sorted(others):
+        log.warning('The traces of "%s" are left out, because no environment has that name.', name)

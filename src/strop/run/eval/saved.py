@@ -1,0 +1,71 @@
+"""Read saved traces, and score them again."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from strop.core.errors import RolloutError, RolloutTimeout, UsageError
+from strop.core.records import trace_from
+from strop.core.trace import Failure, Trace
+from strop.envs.env import Env, GroupEnv, turns
+from strop.rewards.reward import Reward, score
+from strop.run.directory import read_lines
+
+T = TypeVar("T")
+Place = dict[str, Any]
+
+SCORED_AT_ONCE = 32
+_PLACE_KEYS = ("step", "split", "env", "group", "sample")
+
+
+def read_traces(file: Path) -> Iterator[tuple[Place, str, Trace]]:
+    """Each trace of a file, after its place in its run and the id of its task."""
+    for number, record in enumerate(read_lines(file), 1):
+        try:
+            place = {"env": record["env"], "group": record["group"]}
+            found = place | {key: record[key] for key in _PLACE_KEYS if key in record}, record["task_id"]
+            trace = trace_from(record)
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{file}, line {number} is not a trace that strop saved.") from None
+        yield *found, trace
+
+
+def was_played(trace: Trace, env: Env) -> bool:
+    """Whether the episode reached its end, so that at most its scoring failed."""
+    if trace.error is None or isinstance(env, GroupEnv):
+        return trace.error is None
+    return trace.error.kind == "reward" and not trace.error.message.startswith("chat.reward")
+
+
+async def rescore(trace: Trace, env: Env, timeout_seconds: float) -> None:
+    """Replace the trace's rewards. What single turns earned was given during play, and stands."""
+    if isinstance(env, GroupEnv):  # it scores only as it plays
+        return
+    unlisted_turns = trace.turn_rewards and all(reward.fn is not turns for reward in env.rewards)
+    trace.error = None
+    try:
+        async with asyncio.timeout(timeout_seconds):
+            await score(trace, [*env.rewards, Reward(turns)] if unlisted_turns else env.rewards)
+    except RolloutError as error:
+        trace.error = Failure(error.kind, str(error))
+    except TimeoutError:
+        trace.error = Failure(RolloutTimeout.kind, f"The rewards took over {timeout_seconds:g} seconds.")
+
+
+async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """Act on the items in order, several at a time. The first error stops the rest."""
+    waiting = iter(items)
+
+    async def work() -> None:
+        for item in waiting:
+            await act(item)
+            await asyncio.sleep(0)  # an act that never waits would keep Ctrl-C from being heard
+
+    workers = [asyncio.create_task(work()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
