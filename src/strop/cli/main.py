@@ -6,7 +6,9 @@ import typer
 
 from strop.cli.check import check
 from strop.cli.eval import eval
+from strop.cli.orchestrator import orchestrator
 from strop.cli.rl import rl
+from strop.cli.trainer import trainer
 from strop.core.errors import StropError, UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,7 +19,7 @@ def strop() -> None:
     """Reinforcement-learning post-training of language models on verifiable rewards."""
 
 
-for command in (rl, eval, check):
+for command in (rl, eval, check, orchestrator, trainer):
     app.command()(command)
 
 

@@ -1,8 +1,11 @@
 """The training loop. It is the only one: synchronous training is `max_staleness = 0`."""
 
+import asyncio
+import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from strop.algorithms.objective import Objective
@@ -48,6 +51,7 @@ class Orchestrator:
     journal: Journal
     position: Position
     steps: int
+    _logged: bool = field(default=True, init=False)  # whether the trainer's last step is in the journal
 
     async def run(self) -> None:
         """Train to the last step. However it ends, by cancellation too, the finished steps are in a checkpoint."""
@@ -56,16 +60,31 @@ class Orchestrator:
             for step in range(self.position.step + 1, self.steps + 1):
                 await self._step(step)
                 await self.journal.checkpoint(self.position, last=False)
-        finally:
-            await self.rollouts.close()
+            await self._wind_up()
+        except BaseException:
+            await self._salvage()
+            raise
+
+    async def _wind_up(self) -> None:
+        await self.rollouts.close()
+        if self._logged:
             await self.journal.checkpoint(self.position, last=True)
+
+    async def _salvage(self) -> None:
+        """Wind up a run that is ending early. Nothing cuts that short, and no failure of it hides the first cause."""
+        task = asyncio.create_task(self._wind_up())
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+        if error := task.exception():
+            logging.getLogger("strop").warning("Step %d could not be saved. %s", self.position.step, error)
 
     async def _step(self, step: int) -> None:
         start = time.perf_counter()
         groups, sampling = await self.rollouts.take(version=step - 1)
         sampled = time.perf_counter()
         stats = await self.trainer.step(self.objective.batch(groups))
-        trained = time.perf_counter()
+        trained, self._logged = time.perf_counter(), False
 
         self.journal.traces(step, "train", groups)
         metrics = {**training_metrics(groups, step - 1), **sampling, **stats}
@@ -94,6 +113,7 @@ class Orchestrator:
         finally:
             if metrics:
                 self.journal.metrics(step, metrics)
+                self._logged = True
 
 
 def _all_failed(groups: Sequence[Group], steps: int) -> Exception:

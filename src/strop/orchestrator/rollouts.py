@@ -1,9 +1,11 @@
 """Keep groups in flight, no further ahead of the trainer than `max_staleness` allows."""
 
 import asyncio
+import statistics
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +15,23 @@ from strop.orchestrator.player import Player
 from strop.orchestrator.schedule import Draw, Schedule
 from strop.orchestrator.settings import RolloutSettings
 
+STRAGGLER_FACTOR = 2  # a group that takes this many times as long as the median is not waited for
+
 
 @dataclass(frozen=True)
 class Flight:
     """A group that was started under the weights of `version`. Its task also returns the seconds that it took."""
 
     version: int
+    start: float
     task: asyncio.Task[tuple[Group, float]]
 
 
 class Rollouts:
-    """With `max_staleness = n`, the groups of n + 1 steps are under way, and a step takes the first to finish.
+    """With `max_staleness = n`, the groups of n + 1 steps are under way, and a step takes the oldest.
 
-    A group that others overtake until it is too old to train on is dropped, and counted.
+    Taking the first to finish would leave long replies untrained. Only a straggler is overtaken, and if it becomes
+    too old to train on, it is dropped and counted.
     """
 
     def __init__(self, schedule: Schedule, player: Player, settings: RolloutSettings) -> None:
@@ -36,22 +42,21 @@ class Rollouts:
         self._unfinished: deque[Draw] = deque()  # drawn before a resume, and not trained on
         self._landings: asyncio.Queue[Draw] = asyncio.Queue()
         self._landed: set[Draw] = set()
+        self._seconds: deque[float] = deque(maxlen=4 * settings.groups_per_step)  # that the latest groups took
 
     async def take(self, version: int) -> tuple[list[Group], dict[str, float]]:
         """One step's groups and their metrics, for training the weights of `version`, which the sampler has."""
         count, staleness = self._settings.groups_per_step, self._settings.max_staleness
-        stale = [draw for draw, flight in self._flights.items() if flight.version < version - staleness]
+        self._fill(version, count * (staleness + 1))
+        while len(self._landed) < count or not self._landings.empty():
+            await self._land()
+        oldest = await self._oldest(count)
+        groups, seconds = zip(*(self._remove(draw).result() for draw in oldest), strict=True)
+
+        stale = [draw for draw, flight in self._flights.items() if flight.version <= version - staleness]
         for draw in stale:
             self._remove(draw).cancel()
-        while len(self._flights) < count * (staleness + 1):
-            draw = self._unfinished.popleft() if self._unfinished else self._schedule.draw()
-            self._flights[draw] = Flight(version, asyncio.create_task(self._play(draw)))
-        while len(self._landed) < count or not self._landings.empty():
-            if (draw := await self._landings.get()) in self._flights:
-                self._flights[draw].task.result()  # an error that ends the run does so without waiting for the rest
-                self._landed.add(draw)
-        oldest = [draw for draw in self._flights if draw in self._landed][:count]
-        groups, seconds = zip(*(self._remove(draw).result() for draw in oldest), strict=True)
+        self._fill(version, count * staleness)  # their replacements fly while this step trains
         return list(groups), {"time/sampling": max(seconds), "staleness/dropped": len(stale)}
 
     async def close(self) -> None:
@@ -66,6 +71,31 @@ class Rollouts:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._schedule.drawn.update(state["drawn"])
         self._unfinished.extend(Draw(*draw) for draw in state["unfinished"])
+
+    def _fill(self, version: int, count: int) -> None:
+        while len(self._flights) < count:
+            draw = self._unfinished.popleft() if self._unfinished else self._schedule.draw()
+            self._flights[draw] = Flight(version, time.perf_counter(), asyncio.create_task(self._play(draw)))
+
+    async def _land(self) -> None:
+        if (draw := await self._landings.get()) in self._flights:
+            _, seconds = self._flights[draw].task.result()  # an error that ends the run does not wait for the rest
+            self._seconds.append(seconds)
+            self._landed.add(draw)
+
+    async def _oldest(self, count: int) -> list[Draw]:
+        """The oldest groups that are not stragglers, once they have landed. That many must have landed already."""
+        chosen: list[Draw] = []
+        for draw, flight in self._flights.items():
+            if len(chosen) == count:
+                break
+            with suppress(TimeoutError):
+                while draw not in self._landed:
+                    deadline = flight.start + STRAGGLER_FACTOR * statistics.median(self._seconds)
+                    async with asyncio.timeout(deadline - time.perf_counter()):
+                        await self._land()
+                chosen.append(draw)
+        return chosen
 
     async def _play(self, draw: Draw) -> tuple[Group, float]:
         schedule, start = self._schedule, time.perf_counter()

@@ -2,8 +2,11 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+
+from rich.progress import Progress
 
 from strop.core.errors import UsageError
 from strop.envs.env import Env
@@ -11,11 +14,15 @@ from strop.run.config import Source, resolve
 from strop.run.directory import CHANGEABLE, RunDirectory, claim, keep_settings
 from strop.run.display import showing
 from strop.run.environments import load_envs
-from strop.run.interruption import run_interruptibly
+from strop.run.interruption import Alarm, never, run_interruptibly
+from strop.run.launch.handover import Wiring, obstacle, wired
+from strop.run.launch.local import beside, launch
 from strop.run.result import RunResult
 from strop.run.settings import Config, check_trainable
 
 log = logging.getLogger("strop")
+
+Starter = Callable[[Config], AbstractContextManager[tuple[Config, Alarm]]]
 
 
 def rl(config: Source) -> RunResult:
@@ -26,24 +33,52 @@ def rl(config: Source) -> RunResult:
     settings, objects = resolve(config)
     check_trainable(settings)
     with showing("step") as progress:
-        envs = load_envs(settings, objects)
-        _check_tasks(settings, envs)
-        output_dir = settings.output_dir or "runs/" + re.sub(r"[^\w+.-]", "-", "+".join(envs))[:100]
-        settings = settings.model_copy(update={"output_dir": output_dir})
-        directory = RunDirectory(Path(output_dir).expanduser())
-        with claim(directory.path, "rl"):
-            checkpoint = directory.checkpoints.newest()
-            if checkpoint and checkpoint.step > settings.steps:
-                raise UsageError(
-                    f"{directory.path} is already at step {checkpoint.step}, past steps = {settings.steps}."
-                )
-            trained = checkpoint or any(row.get("reward") is not None for row in directory.metrics())
-            keep_settings(directory.path, settings, CHANGEABLE if trained else None)
+        if settings.launch.mode == "processes":
+            if not (reason := obstacle(settings)):
+                return _result(_directory(launch(settings, progress)))
+            log.info("The orchestrator stays in this process, because %s.", reason)
+        return _run(settings, objects, progress, beside)
 
+
+def orchestrate(config: Source, wiring: Wiring) -> RunResult:
+    """The orchestrator alone. `wiring` adds to the settings, and is not kept with the run."""
+    settings, objects = resolve(config)
+    check_trainable(settings)
+    if not (remote := wired(settings, wiring)).trainer.url or not remote.inference.urls:
+        raise UsageError(
+            "`strop orchestrator` starts no other role, so it needs trainer.url and inference.urls. "
+            "Set them to where `strop trainer` and `strop inference` listen, or use `strop rl`."
+        )
+    with showing("step") as progress:
+        return _run(settings, objects, progress, lambda settings: nullcontext((wired(settings, wiring), never)))
+
+
+def _run(settings: Config, objects: Mapping[int, Env], progress: Progress, start_others: Starter) -> RunResult:
+    envs = load_envs(settings, objects)
+    _check_tasks(settings, envs)
+    output_dir = settings.output_dir or "runs/" + re.sub(r"[^\w+.-]", "-", "+".join(envs))[:100]
+    settings = settings.model_copy(update={"output_dir": output_dir})
+    directory = _directory(output_dir)
+    with claim(directory.path, "rl"):
+        checkpoint = directory.checkpoints.newest()
+        if checkpoint and checkpoint.step > settings.steps:
+            raise UsageError(f"{directory.path} is already at step {checkpoint.step}, past steps = {settings.steps}.")
+        trained = checkpoint or any(row.get("reward") is not None for row in directory.metrics())
+        keep_settings(directory.path, settings, CHANGEABLE if trained else None)
+
+        with start_others(settings) as (settings, child_failed):
             from strop.run.training import train  # torch takes seconds to import, so every quick check comes first
 
-            run_interruptibly(train(settings, envs, directory, checkpoint, progress))
-            return RunResult(directory.path, directory.model, directory.metrics())
+            run_interruptibly(train(settings, envs, directory, checkpoint, progress, child_failed))
+        return _result(directory)
+
+
+def _directory(output_dir: str) -> RunDirectory:
+    return RunDirectory(Path(output_dir).expanduser())
+
+
+def _result(directory: RunDirectory) -> RunResult:
+    return RunResult(directory.path, directory.model, directory.metrics())
 
 
 def _check_tasks(config: Config, envs: Mapping[str, Env]) -> None:

@@ -17,18 +17,26 @@ from strop.orchestrator.schedule import Schedule
 from strop.run.checkpoints import Checkpoint
 from strop.run.directory import RunDirectory
 from strop.run.files import new_folder
+from strop.run.interruption import Alarm, ended_by
 from strop.run.journal import RunJournal
+from strop.run.launch.heartbeat import beating
 from strop.run.learner import open_learner
 from strop.run.player import playing
 from strop.run.sampler import open_sampler
 from strop.run.settings import Config
+from strop.transport.peer import any_peer_lost
 from strop.transport.storage import staged
 
 log = logging.getLogger("strop")
 
 
 async def train(
-    config: Config, envs: Mapping[str, Env], directory: RunDirectory, checkpoint: Checkpoint | None, progress: Progress
+    config: Config,
+    envs: Mapping[str, Env],
+    directory: RunDirectory,
+    checkpoint: Checkpoint | None,
+    progress: Progress,
+    child_failed: Alarm,
 ) -> None:
     keep_freed_memory()  # before any thread starts
     log.info("Training %s into %s.", config.model, directory.path)
@@ -38,9 +46,13 @@ async def train(
     step = checkpoint.step if checkpoint else 0
 
     async with (
+        ended_by(child_failed),
+        any_peer_lost() as lost,
+        ended_by(lost),
         open_learner(config) as (trainer, model),
         open_sampler(config, template.tokenizer, model) as sampler,
         playing(config, sampler, template) as player,
+        beating(config, lambda: directory.last_row.get("step", step)),
     ):
         rollouts = Rollouts(Schedule(envs, weights, config.seed), player, config.rollout)
         if checkpoint:

@@ -2,7 +2,11 @@
 
 import asyncio
 import logging
+import socket
 import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import httpx
@@ -11,6 +15,29 @@ from strop.core.errors import RunError, UsageError
 
 DEATH_SECONDS = 4.0  # how long a peer may refuse connections before it counts as dead
 POLL_SECONDS = 0.5
+# A firewall may forget a quiet connection and tell neither end, while new ones to /health still succeed.
+KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, option), value)
+    for option, value in {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}.items()
+    if hasattr(socket, option)
+]
+
+_losses: ContextVar[asyncio.Queue[BaseException] | None] = ContextVar("losses", default=None)
+
+
+@asynccontextmanager
+async def any_peer_lost() -> AsyncIterator[Callable[[], Coroutine[Any, Any, NoReturn]]]:
+    """Gives a `lost` for all the peers that are connected within the block, wherever that is done."""
+    losses: asyncio.Queue[BaseException] = asyncio.Queue()
+
+    async def lost() -> NoReturn:
+        raise await losses.get()
+
+    outer = _losses.set(losses)
+    try:
+        yield lost
+    finally:
+        _losses.reset(outer)
 
 
 class ConnectionLost(RunError):
@@ -24,11 +51,12 @@ class Peer:
         self.name = f"The {role} at {url}"
         self._freeze_seconds = freeze_seconds
         self._watcher: asyncio.Task[NoReturn] | None = None
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=2)
         self._client = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=None,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=2),
+            transport=httpx.AsyncHTTPTransport(limits=limits, socket_options=KEEPALIVE),
             trust_env=False,  # a proxy for the internet must not come between roles
         )
 
@@ -43,6 +71,7 @@ class Peer:
                 noticed = time.monotonic()
             await asyncio.sleep(POLL_SECONDS / 5)
         self._watcher = asyncio.create_task(self._watch())
+        self._watcher.add_done_callback(_report)
 
     async def lost(self) -> NoReturn:
         """Wait until the peer dies or freezes, and raise the `RunError` that says which."""
@@ -73,9 +102,8 @@ class Peer:
         return response
 
     async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-            await asyncio.gather(self._watcher, return_exceptions=True)
+        while self._watcher and self._watcher.cancel():  # the HTTP library can swallow one cancellation
+            await asyncio.wait([self._watcher], timeout=POLL_SECONDS)
         await self._client.aclose()
 
     async def _watch(self) -> NoReturn:
@@ -105,3 +133,8 @@ class Peer:
             return "silent"
         except httpx.TransportError:
             return "gone"
+
+
+def _report(watcher: asyncio.Task[NoReturn]) -> None:
+    if not watcher.cancelled() and (error := watcher.exception()) and (losses := _losses.get()):
+        losses.put_nowait(error)
