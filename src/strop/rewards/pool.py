@@ -1,16 +1,19 @@
 """Worker processes for code that can hang, crash, leak or allocate without bound."""
 
 import hashlib
+import io
+import marshal
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Future, wait
 from dataclasses import dataclass
 from queue import LifoQueue
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, ClassVar
 
 import cloudpickle
 import pebble
@@ -46,9 +49,18 @@ def pack(function: Callable[..., Any] | str) -> Packed:
     return Packed(hashlib.blake2b(code, digest_size=16).digest(), code)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no annotations
+    """Keeps the file name of code, which cloudpickle drops and an error message needs."""
+
+    dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
+        {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table
+    )
+
+
 def _pickled(value: Any) -> bytes:
     try:
-        return cloudpickle.dumps(value)
+        _Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
     except Exception as error:
         raise JobFailed(
             f"cannot be sent to a worker process ({describe(error)}). "

@@ -54,6 +54,7 @@ class Reward:
             raise RewardError(f'The reward "{self.name}" {failure}.') from failure
 
     async def _inline(self, trace: Trace) -> float:
+        value: object
         try:
             if inspect.iscoroutinefunction(self.fn):
                 value = self.fn(trace)

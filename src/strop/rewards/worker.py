@@ -47,6 +47,11 @@ class WorkerProcess(SpawnProcess):
         self.kill()
         self._kill_group()
 
+    def join(self, timeout: float | None = None) -> None:
+        """A worker never ends by itself, and a process that multiprocessing started joins its children to exit."""
+        self.terminate()
+        super().join(timeout)
+
     def is_alive(self) -> bool:
         if not (alive := super().is_alive()):
             self._kill_group()  # a worker that crashed or retired may have left children

@@ -84,10 +84,14 @@ _NAME = re.compile(
     r"|(?:m?\\angle)?[A-Z]+|[A-Za-z][a-z]{3,}"
 )
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?![\d/]|,\d)")
-_DIGITS = re.compile(r"[({]?([0-9A-Z]+|\d[0-9a-f]+)[)}]?_\{?(\d\d?)\}?")
+_BASES = {name: base for base, name in enumerate("two three four five six seven eight nine ten".split(), start=2)}
+_DIGITS = re.compile(rf"[({{]?([0-9A-Z]+|[0-9][0-9a-f]+)[)}}]?(?:_\{{?|\(?base)([0-9]{{1,2}}|{'|'.join(_BASES)})[)}}]?")
 _MATRIX = re.compile(r"(.*?)[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?(.*)\\end\{\2\} ?[)\]]?")
 _REALS = r"(-\infty,\infty)"
-_SYNONYMS = {r"\emptyset": r"\{\}", r"\mathbb{R}": _REALS, r"\mathbbR": _REALS, "allrealnumbers": _REALS}
+_SYNONYMS = {
+    **dict.fromkeys([r"\emptyset", "nosolution", "nosolutions", "Nosolution", "Nosolutions"], r"\{\}"),
+    **dict.fromkeys([r"\mathbb{R}", r"\mathbbR", "allrealnumbers", "Allrealnumbers"], _REALS),
+}
 
 
 def read(text: str, like: Answer | None = None) -> Answer:
@@ -120,9 +124,12 @@ def _without_separators(text: str, digits: re.Match[str]) -> str:
     return digits[0] if in_brackets and "," in digits[0] else re.sub("[, ]", "", digits[0])
 
 
+def _items(text: str) -> list[Answer]:
+    return [_item(signed) for part in split(text, _SEPARATOR)[::2] for signed in _each_sign(part)]
+
+
 def _list(text: str) -> Answer:
-    pieces = split(text, _SEPARATOR)
-    items = [_item(signed) for part in pieces[::2] for signed in _each_sign(part)]
+    items = _items(text)
     if len(items) == 1:
         return items[0]
     named = sorted((item for item in items if isinstance(item, Named)), key=lambda item: item.name)
@@ -131,7 +138,7 @@ def _list(text: str) -> Answer:
     names, values = [item.name for item in named], tuple(item.value for item in named)
     if len({name.partition("_")[0] for name in names}) == 1:  # x = 2 or x = 9
         ranges = any(sign in text for sign in ("<", ">", r"\le", r"\ge", r"\in "))
-        if ranges and not all("or" in separator.lower() for separator in pieces[1::2]):
+        if ranges and not all("or" in separator.lower() for separator in split(text, _SEPARATOR)[1::2]):
             return Unordered(tuple(items))
         return Named(names[0].partition("_")[0], Unordered(values, union=ranges))
     if len(set(names)) == len(names):  # x = 1, y = 2
@@ -162,6 +169,8 @@ def _item(text: str) -> Answer:
             return Unordered(tuple(map(_item, pieces[::2])), union=True)
         if punctured := re.fullmatch(r"\\mathbb\{R\}(?:\\setminus|-)\\\{([^,]+)\\\}", spelling(text)):
             return _all_but(punctured[1])
+        if transposed := re.fullmatch(rf"(.+)\^\{{? ?(?:{TEXT}?T|\\top) ?\}}?", text):
+            return _transposed(_item(transposed[1].strip())) or _quantity(text)
         return _matrix(text) or _bracketed(text) or _digits(text) or _quantity(text)
     except Unreadable:
         return _words(text)
@@ -234,6 +243,15 @@ def _matrix(text: str) -> Answer | None:
     return Ordered("matrix", tuple(Ordered("row", tuple(_entry(cell, scale) for cell in row)) for row in rows))
 
 
+def _transposed(answer: Answer) -> Answer | None:
+    if not isinstance(answer, Ordered):
+        return None
+    rows = [row.items for row in answer.items if isinstance(row, Ordered)] or [answer.items]
+    if len(set(map(len, rows))) > 1:
+        return None
+    return Ordered("matrix", tuple(Ordered("row", column) for column in zip(*rows, strict=True)))
+
+
 def _entry(cell: str, scale: str) -> Quantity:
     entry = parse(cell)
     if not scale:
@@ -258,18 +276,19 @@ def _bracketed(text: str) -> Answer | None:
             if isinstance(condition := _list(builder[2].strip()), Named) and condition.name == builder[1]:
                 return condition
             raise Unreadable
-        members = _list(content) if content else Unordered(())
-        return members if isinstance(members, Unordered) else Unordered((members,))
-    items = split(content, ",")[::2]
+        return Unordered(tuple(dict.fromkeys(_items(content))) if content else ())
+    items = split(content, "[,;]")[::2]
     brackets = "()" if (opening, closing) == (r"\langle", r"\rangle") else opening + closing
     return Ordered(brackets, tuple(map(_item, items))) if len(items) > 1 else None
 
 
 def _digits(text: str) -> Answer | None:
-    match = _DIGITS.fullmatch(spelling(text))
-    if not match or any(int(digit, 36) >= int(match[2]) for digit in match[1]):
+    if not (match := _DIGITS.fullmatch(spelling(text))):
         return None
-    return Digits(match[1].upper().lstrip("0") or "0", int(match[2]))
+    base = _BASES.get(match[2]) or int(match[2])
+    if any(int(digit, 36) >= base for digit in match[1]):
+        return None
+    return Quantity(number(int(match[1]))) if base == 10 else Digits(match[1].upper().lstrip("0") or "0", base)
 
 
 def _quantity(text: str) -> Quantity:
@@ -284,7 +303,7 @@ def _words(text: str) -> Words:
     plain = spelling(text)
     if "\\" in plain or not re.search(r"[^\W\d]\.?[^\W\d]", plain) or re.search(r"[_^+=<>]", plain):
         return Words(plain)
-    return Words(re.sub(r"(?<=[a-z])\.", "", plain.casefold()))
+    return Words(re.sub(r'(?<=[a-z])\.|["“”]|^0(?=\d:)', "", plain.casefold()))
 
 
 def expressions(answer: Answer) -> list[Expr]:

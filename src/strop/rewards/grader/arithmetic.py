@@ -8,6 +8,8 @@ from itertools import combinations
 from strop.rewards.grader.evaluation import approximate, exact, sample_point, simple_ratio
 from strop.rewards.grader.expression import TRIGONOMETRIC, Expr, number, symbol
 
+_COMPARED_TERMS = 16  # each pair is compared, so the cost is its square
+
 
 def undone(expr: Expr) -> set[str]:
     """The kinds of operation that are left to do. A reply may leave only those that the gold leaves."""
@@ -22,8 +24,6 @@ def undone(expr: Expr) -> set[str]:
 def _is_numeral(expr: Expr) -> bool:
     """Whether this is a way to write a number: `-3`, `10^6` or `4.5 * 10^{-3}`."""
     match expr:
-        case Expr("neg", (inner,)):
-            return _is_numeral(inner)
         case Expr("pow", (base, Expr("number", value=exponent))):
             return base == number(10) and exponent.denominator == 1
         case Expr("mul", (Expr("number"), Expr("pow") as scale)):
@@ -33,8 +33,10 @@ def _is_numeral(expr: Expr) -> bool:
 
 def _is_undone(expr: Expr) -> bool:
     match expr:
-        case Expr("symbol" | "neg"):
+        case Expr("symbol"):
             return False
+        case Expr("neg", (inner,)):
+            return inner.op in ("neg", "number")  # the parser has already joined one sign to a number
         case Expr("add"):
             return _has_like_terms(expr)
         case Expr("mul"):
@@ -59,7 +61,7 @@ def _is_undone_division(top: Expr, bottom: Expr) -> bool:
         return bottom.op == "add" and not bottom.variables and symbol("i") in bottom.walk()
     if numerator.denominator != 1 or denominator.denominator != 1:
         return True
-    return denominator != 1 and numerator % denominator == 0
+    return denominator != 1 and numerator != 0 and numerator % denominator == 0
 
 
 def _has_like_terms(total: Expr) -> bool:
@@ -67,7 +69,7 @@ def _has_like_terms(total: Expr) -> bool:
     if sum(exact(term) is not None for term in terms) > 1:
         return True
     point = sample_point(total.variables)
-    values = [approximate(term, point) for term in terms if not _is_stepped(term)]
+    values = [approximate(term, point) for term in terms[:_COMPARED_TERMS] if not _is_stepped(term)]
     return any(simple_ratio(first, second) for first, second in combinations(values, 2))
 
 

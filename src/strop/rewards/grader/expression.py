@@ -47,7 +47,7 @@ def apply(op: str, *args: Expr) -> Expr:
 
 
 def negative(expr: Expr) -> Expr:
-    return number(-expr.value) if expr.op == "number" else apply("neg", expr)
+    return number(-expr.value) if expr.op == "number" and expr.value >= 0 else apply("neg", expr)
 
 
 GREEK = """alpha beta gamma delta epsilon varepsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi varphi
@@ -157,7 +157,7 @@ class _Parser:
         if token in _FUNCTIONS:
             return self.call(token)
         if _is_letter(token) or token in GREEK or token == "infty":
-            return symbol(f"{token}_{self.argument()}" if self.take("_") else token)
+            return symbol(f"{token}_{self.subscript()}" if self.take("_") else token)
         raise Unreadable
 
     def until(self, closer: str) -> Expr:
@@ -175,6 +175,11 @@ class _Parser:
         elif len(token) > 1 and token not in GREEK and not _NUMBER.fullmatch(token):
             raise Unreadable
         return self.atom()
+
+    def subscript(self) -> str:
+        ahead = "".join(self.tokens)
+        self.argument()
+        return ahead.removesuffix("".join(self.tokens)).strip("{}")
 
     def call(self, function: str) -> Expr:
         base = self.argument() if function == "log" and self.take("_") else number(10)

@@ -68,21 +68,34 @@ def boxes(text: str) -> list[Span]:
     """The outermost complete boxes."""
     if not (first := BOX.search(text)):
         return []
-    closed: list[tuple[re.Match[str], int]] = []
-    opened: list[re.Match[str]] = []
-    last_box = 0
+    opened: list[tuple[int, re.Match[str]]] = []  # each with the depth outside it
+    closed: list[tuple[re.Match[str], int]] = []  # each with its end
+    depth, last, last_is_closed = 0, first, False
     for token in _BRACE.finditer(text, first.start()):
-        if token["box"]:
-            last_box = token.start()
-        if token[0].endswith("{") and token[0] != r"\{":
-            opened.append(token)
-        elif token[0] == "}" and opened and (opening := opened.pop())["box"]:
-            while closed and closed[-1][0].start() > opening.start():
-                closed.pop()
-            closed.append((opening, token.end()))
-    if not closed or closed[-1][1] <= last_box or any(token.start() == last_box for token in opened):
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+            if opened and opened[-1][0] == depth:
+                _, opening = opened.pop()
+                while closed and closed[-1][0].start() > opening.start():
+                    closed.pop()
+                closed.append((opening, token.end()))
+                last_is_closed = last_is_closed or opening is last
+        elif token["box"]:
+            last, last_is_closed = token, False
+            if token[0].endswith("{"):
+                opened.append((depth, token))
+                depth += 1
+    if not last_is_closed or text.endswith((r"\bo", r"\box", r"\boxe")):
         raise NoAnswer("the last box is not closed")
     return [Span(opening.start(), end, text[opening.end() : end - 1]) for opening, end in closed]
+
+
+def result_of(worked: str) -> str:
+    """The result of a worked answer, which MATH puts in a box and GSM8K after "####". Any other text is kept."""
+    found = boxes(worked)
+    return (found[-1].text if found else worked.rpartition("####")[2]).strip()
 
 
 def _answer_tags(text: str) -> list[Span]:
@@ -113,16 +126,22 @@ EXTRACTORS: dict[str, Callable[[str], list[Span]]] = {
 }
 
 _CONTEXT_CHARACTERS = 200  # how far from an answer the words that hedge it are looked for
+_CONTEXT_ANSWERS = 20
 _MARKUP = re.compile(r"\\(?!d?frac)[a-zA-Z]+|\\[^a-zA-Z]|[$*]")
 _DOUBT = r"(?:maybe|perhaps|possibly|probably|alternatively|otherwise|else|(?:could|might|may)(?: also)? be)"
-_ONLY_SEPARATORS = re.compile(r"(?:\band\b|\b[a-z](?:_\{?\d\}?)? ?=|\b\w[.)] |[\s,;.(){}/&|•-])*+")
-_OFFERS_ANOTHER = re.compile(rf"\b(?:or|{_DOUBT})\b")
+_VAGUE = "more|less|fewer|so|zero|one|two|three|four|five|six|seven|eight|nine|ten"
+_ONLY_SEPARATORS = re.compile(
+    r"(?:\b(?:and|to|through|vs|versus)\b|\b[a-z](?:_\{?\d\}?)? ?=|\b(?:option )?\w[.):](?: |$)"
+    r"|[\s,;.(){}/&|•，、和-])*+"
+)
+_OFFERS_ANOTHER = re.compile(rf"^\W*(?:if|when)\b|\b(?:or|{_DOUBT})\b|或")
 _STARTS_ANOTHER = re.compile(rf"^\W*or\b|\b{_DOUBT}\b|\banother (?:possib|option|answer)")
-_CORRECTS = re.compile(r"\b(?:rather|actually|wait|correction|i mean)\b")
-_DENIES = re.compile(r"(?:\bnot|n't|\bnever|cannot be) $")
-_NUMBER_BEFORE = re.compile(rf"(?:^|[a-z:] )({_NUMBER}) ?,? or (?:{_DOUBT} )?$")
+_CORRECTS = re.compile(r"\b(?:rather|actually|wait|correction|i mean|wrong|mistake|therefore|thus|hence)\b")
+_DENIES = re.compile(r"(?:\bnot|n't|\bnever|cannot be|\\neq?|≠|phantom\{)(?:[ $*]|\\[(\[])*+$")
+_NUMBER_BEFORE = re.compile(rf"(?:^|[a-z:] )({_NUMBER}) ?,? or(?: {_DOUBT})?$")
 _NUMBER_AFTER = re.compile(
-    rf"[ ,.;(]*(?:or|(?:or |but )?(?:it )?{_DOUBT}) (?:it is |it's )?({_NUMBER}) ?(?:[.,;)?]|$)(?!\d)"
+    rf"[ ,.;(]*(?:or|(?:or |but )?(?:it )?{_DOUBT}) (?:it is |it's |[a-z] ?= ?)?"
+    rf"((?>{_NUMBER})|{_VAGUE})(?= ?[.,;)?]|$| (?!percent)[a-z]{{2}})"
 )
 
 
@@ -131,17 +150,19 @@ def _last(text: str, find: Callable[[str], list[Span]]) -> Extracted:
     if not spans:
         raise NoAnswer("no answer was found")
     *earlier, last = spans
-    before = _prose(text[: last.start][-_CONTEXT_CHARACTERS:] + "#").removesuffix("#")
-    after = _prose(text[last.end : last.end + _CONTEXT_CHARACTERS])
+    before = text[: last.start][-_CONTEXT_CHARACTERS:]
+    after = text[last.end :][:_CONTEXT_CHARACTERS].replace(r"\%", "%")
     if not last.text.strip():
         raise NoAnswer("the answer is empty")
     if _DENIES.search(before):
         raise NoAnswer("the reply denies its answer")
 
-    alternatives = {match[1] for match in (_NUMBER_BEFORE.search(before), _NUMBER_AFTER.match(after)) if match}
+    unmarked = (_NUMBER_BEFORE.search(_prose(before)), _NUMBER_AFTER.match(_prose(after)))
+    alternatives = {match[1] for match in unmarked if match}
+    unit = re.split(r"[^a-z]", _prose(after))[0]
     following = last
-    for span in reversed(earlier):
-        if not span.text.strip() or not _joins_alternatives(text[span.end : following.start]):
+    for span in reversed(earlier[-_CONTEXT_ANSWERS:]):
+        if not span.text.strip() or not _joins_alternatives(text[span.end : following.start], unit):
             break
         alternatives.add(span.text.strip())
         following = span
@@ -152,10 +173,13 @@ def _last(text: str, find: Callable[[str], list[Span]]) -> Extracted:
     return Extracted(last.text.strip(), frozenset(alternatives))
 
 
-def _joins_alternatives(gap: str) -> bool:
-    """Whether the text between two answers offers both, and does not lead from one to the other."""
+def _joins_alternatives(gap: str, unit: str) -> bool:
+    """Whether the text between two answers offers both, and does not lead from one to the other.
+
+    `unit` is the word after the last answer, which may follow the others too.
+    """
     gap = _prose(gap)
-    if _ONLY_SEPARATORS.fullmatch(gap):
+    if _ONLY_SEPARATORS.fullmatch(gap.removeprefix(unit)) or re.search(rf"\b{_DOUBT}$", gap):
         return True
     *sentences, lead_in = re.split(r"[.!?] (?=.)", gap)
     if _CORRECTS.search(lead_in):

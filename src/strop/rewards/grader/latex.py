@@ -7,11 +7,12 @@ TEXT = "¶"
 """Stands before letters that were set as text, so that the unit in `5\\text{ m}` is not the variable in `5m`."""
 
 _TEXT_COMMANDS = "text textbf textit textrm textsf texttt textnormal textup emph mathrm mbox hbox rm".split()
-_STYLE_COMMANDS = "mathbf mathit mathsf mathtt boldsymbol bm pmb boxed fbox underline operatorname".split()
+_STYLE_COMMANDS = "mathbf mathit mathsf mathtt boldsymbol bm pmb boxed fbox smash underline operatorname".split()
 _INVISIBLE_COMMANDS = "phantom hphantom vphantom hspace vspace color textcolor".split()
 
 _SIGNS = str.maketrans(
-    {"−": "-", "–": "-", "⁄": "/", "∶": ":", "。": ".", "、": ",", "~": " ", "º": "°", "℃": "°C", "℉": "°F", TEXT: "?"}
+    {"⁄": "/", "∕": "/", "∶": ":", "。": ".", "、": ",", "~": " ", "º": "°", "˚": "°", "∗": "*", TEXT: "?"}
+    | dict.fromkeys("−–‐‑‒", "-")
     | {
         pair[0]: f"\\{pair[1:]} "
         for pair in """×times ·cdot ⋅cdot ÷div ±pm ∓mp ≤le ≥ge ⩽le ⩾ge ≠ne ∞infty ∪cup ∩cap ∈in ∅emptyset ∠angle
@@ -20,13 +21,13 @@ _SIGNS = str.maketrans(
     | {"ℝ": r"\mathbb{R}"}
 )
 _SYNONYMS = {
-    **dict.fromkeys(["dfrac", "tfrac", "cfrac"], r"\frac"),
+    **dict.fromkeys(["dfrac", "tfrac", "cfrac", "nicefrac", "sfrac"], r"\frac"),
     **dict.fromkeys(["dbinom", "tbinom"], r"\binom"),
     **dict.fromkeys(["leq", "leqslant"], r"\le"),
     **dict.fromkeys(["geq", "geqslant"], r"\ge"),
     **dict.fromkeys(["lvert", "rvert", "vert", "mid"], "|"),
-    **dict.fromkeys(["degree", "textdegree"], "°"),
-    **dict.fromkeys("quad qquad enspace thinspace space , ; : >".split(), " "),
+    **dict.fromkeys(["deg", "degree", "textdegree"], "°"),
+    **dict.fromkeys("quad qquad enspace thinspace space hfill strut mathstrut , ; : >".split(), " "),
     **dict.fromkeys("left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr middle ( ) [ ] !".split(), ""),
     **dict.fromkeys("displaystyle textstyle bf it large Large LARGE huge Huge small".split(), ""),
     " ": " ",
@@ -52,6 +53,7 @@ _SYNONYMS = {
 def clean(text: str) -> str:
     """What a reader would see, in plain LaTeX: no styles, no invisible parts, and one name for each sign."""
     text = _from_unicode(text)
+    text = re.sub(r"\\m?kern ?-?[\d.]+[a-z]{2}|(?<=\\\\)\[[\d.]+[a-z]{2}\]", " ", text)  # spacing with a length
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!) *(?=\d{3}(?!\d))", "", text)
     if len(re.findall(r"(?<!\\)\$", text)) % 2 == 0:  # they open and close maths; an odd one is a price
         text = re.sub(r"(?<!\\)\$", "", text)
@@ -59,6 +61,9 @@ def clean(text: str) -> str:
     text = _without_styles(re.sub(r"\{\\rm\b", r"\\rm{", text))
     text = re.sub(r"(?:\{\})?\^ ?(?:\\circ|°|\{ ?(?:\\circ|°) ?\})", "°", " ".join(text.split()))
     text = re.sub(rf"{TEXT}([ie])\b", r"\1", text)  # the constants are often set upright
+    text = re.sub(r"\{([-+.])\}(?=\d)", r"\1", text)
+    text = re.sub(r"(?<=\d) ?x ?(?=10 ?\^)", "*", text)
+    text = re.sub(r"(?:^|(?<=\{))([^{}]+)\\over\b([^{}]+)(?=\}|$)", r"\\frac{\1}{\2}", text)
     text = text.replace("<=", r"\le ").replace(">=", r"\ge ").replace("**", "^")
     return text if text.endswith("..") else text.removesuffix(".").strip()
 
@@ -66,11 +71,13 @@ def clean(text: str) -> str:
 def _from_unicode(text: str) -> str:
     if text.isascii():
         return text.replace("~", " ")
+    text = re.sub("([⁰¹²³⁴-⁹]+)[⁄/]([₀-₉]+)", lambda parts: _compatible(rf"\frac{{{parts[1]}}}{{{parts[2]}}}"), text)
     text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda sign: r"\frac{" + _compatible(sign[0]).replace("⁄", "}{") + "}", text)
     text = _compatible(text.translate(_SIGNS)).translate(_SIGNS)
     text = "".join(character for character in text if unicodedata.category(character) != "Cf")
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # of any script
     text = re.sub(r"([√∛]) ?(\d+(?:\.\d+)?)", r"\1{\2}", text)
     return text.replace("√", r"\sqrt ").replace("∛", r"\sqrt[3]")
 
@@ -94,7 +101,7 @@ def _without_styles(text: str) -> str:
 
 
 def _unstyled(command: str, opening: str, content: str) -> str:
-    if command in _INVISIBLE_COMMANDS:
+    if command in _INVISIBLE_COMMANDS and content != "white":  # white ink stays, and makes the answer unreadable
         return " "
     if command in _STYLE_COMMANDS:
         return f" {content} "

@@ -17,23 +17,23 @@ _SPELLINGS = """
     mg milligram | g gram | kg kilogram kilo | lb pound £ | oz ounce | ton | tonne
     ml milliliter millilitre | L l liter litre | gal gallon | qt quart | pint | cup | tsp teaspoon | tbsp tablespoon
     ms millisecond | s sec second | min minute | h hr hour | day | wk week | month | yr year
-    ° deg degree | rad radian | C celsius | F fahrenheit | kelvin | % percent pct
+    ° deg degree | rad radian | C celsius | F fahrenheit | K kelvin | % percent pct
     $ dollar usd | ¢ cent | € euro eur | ¥ yen yuan | ₹ rupee
-    N newton | J joule | kj kilojoule | W watt | kw kilowatt | kwh | V volt | amp ampere | ohm | hz hertz
+    N newton | J joule | kj kilojoule | W watt | kw kilowatt | kwh | V volt | A amp ampere | ohm | hz hertz
     pa pascal | kpa | atm | mol mole | cal calorie | kcal | mph | kph | rpm | kb | mb | gb
 """
 _NAMES = {word: group.split()[0] for group in re.split(r"[|\n]", _SPELLINGS) for word in group.split()}
 _ABBREVIATIONS = {"mph": "mi / h", "kph": "km / h", "per cent": "%"}
 _POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
-_IRREGULAR_PLURALS = "people children men women fish sheep deer mice geese teeth dice cattle pence".split()
-_FILLERS = "of old left long tall wide high each total a an".split()
+_IRREGULAR_PLURALS = "people children men women fish sheep deer mice geese bacteria teeth dice cattle pence".split()
+_FILLERS = "of old left long tall wide high each total a an more fewer".split()
 _NOT_UNITS = """
     or and nor but if unless not no never either otherwise else maybe perhaps possibly probably likely guess
-    about around approx approximately roughly nearly almost least most more less fewer greater than over under above
+    about around approx approximately roughly nearly almost least most less greater than over under above
     below up to at is was as this has does yes wrong false incorrect plus minus negative give take
     zero one two three four five six seven eight nine ten eleven twelve twenty thirty forty fifty sixty seventy
-    eighty ninety hundred thousand million billion trillion dozen gross lakh crore
-    half halve third fourth fifth sixth seventh eighth ninth tenth hundredth thousandth millionth
+    eighty ninety hundred thousand million billion trillion dozen gross lakh crore mil mln bil bln grand
+    half halve third quarter fourth fifth sixth seventh eighth ninth tenth hundredth thousandth millionth
     pi root sqrt factorial power doubled tripled divided squared cubed repeating recurring mod modulo base cos abs
 """.split()
 
@@ -47,6 +47,7 @@ _MAX_CHARACTERS = 60
 
 def split_unit(text: str, expected: Unit = frozenset()) -> tuple[str, Unit]:
     """The value and its unit. A lone italic letter is a variable, unless it is the `expected` unit."""
+    text = re.sub(rf"\\frac ?\{{ ?({TEXT}\w+) ?\}} ?\{{ ?({TEXT}[\w ^]+)\}}$", r" \1/\2", text)
     currency = ""
     if price := _CURRENCY.fullmatch(text):
         currency, text = price[2], price[1] + price[3]
@@ -57,6 +58,8 @@ def split_unit(text: str, expected: Unit = frozenset()) -> tuple[str, Unit]:
         if tail.startswith("°") and re.search("sin|cos|tan|cot|sec|csc", value):
             break  # the degrees belong to the function's argument
         unit = _read(tail, singular=value.strip() == "1")
+        if currency and ("K", 1) in unit:
+            break  # thousands, not kelvin
         if unit and (unit == expected or _is_plainly_text(value, tail)):
             return value.strip(), unit | _read(currency)
         if len(tail) > 1 and tail[1].isalpha():

@@ -12,7 +12,7 @@ from strop.rewards.grader.answer import Answer, Quantity, expressions, read
 from strop.rewards.grader.arithmetic import undone
 from strop.rewards.grader.comparison import Comparison
 from strop.rewards.grader.expression import Expr, TooExpensive
-from strop.rewards.grader.extraction import Extracted, NoAnswer, extract
+from strop.rewards.grader.extraction import Extracted, NoAnswer, extract, result_of
 from strop.rewards.grader.latex import TEXT, clean, spelling
 from strop.rewards.pool import POOL, JobFailed, JobTimeout, pack
 
@@ -27,7 +27,7 @@ HEDGED = "several answers are offered"
 UNDONE = "arithmetic is left undone"
 EXPENSIVE = "too large to evaluate"
 
-_CHOICE = re.compile(r"(?i:option|choice)?(?:\(([A-Ea-e])\)|([A-E])\)?)")
+_CHOICE = re.compile(r"(?i:option|choice)?(?:\(([A-Ja-e])\)|([A-J])\)?)")
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,10 @@ def _begin(reply: str, gold: Any, extractor: str) -> Verdict | _Proof:
 
 def _cleaned_gold(gold: Any) -> str:
     text = ", ".join(map(str, gold)) if isinstance(gold, list) else "" if gold is None else str(gold)
+    try:
+        text = result_of(text)
+    except NoAnswer as reason:
+        raise RewardError(f"In the gold answer, {reason}.") from None
     if len(text) > MAX_ANSWER_CHARACTERS:
         raise RewardError(f"The gold answer has over {MAX_ANSWER_CHARACTERS:,} characters. Give the final answer only.")
     if not (cleaned := clean(text)):
@@ -128,7 +132,7 @@ def _same_choice(gold: str, given: str) -> bool:
     """Whether both name the same option of a multiple choice. The reply may add its value: `(B) 12`."""
     if not (wanted := _CHOICE.fullmatch(spelling(gold))):
         return False
-    labelled = re.fullmatch(r"(\([A-E]\))(.+)", given.replace(TEXT, "", 1))
+    labelled = re.fullmatch(r"(\(?[A-J]\))(.+)", given.replace(TEXT, "", 1))
     if labelled and isinstance(value := read(labelled[2].strip()), Quantity) and not value.expr.variables:
         given = labelled[1]
     chosen = _CHOICE.fullmatch(spelling(given))
