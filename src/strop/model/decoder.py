@@ -1,11 +1,10 @@
 """Our decoder, for Llama, Mistral, Qwen2 and Qwen3. Its parameters have the names that `transformers` gives them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from huggingface_hub import save_torch_state_dict
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -13,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from strop.model import kernels
 from strop.model.attention import Attend, Scoring
 from strop.model.model import Model, project
+from strop.model.tensors import write_tensors
 
 
 def covers(config: PreTrainedConfig) -> bool:
@@ -137,8 +137,7 @@ class Decoder(Model):
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers)
 
-    def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    def save(self, folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         config = copy.deepcopy(self.config)
-        config.dtype = next(iter(tensors.values())).dtype
+        config.dtype = write_tensors(folder, tensors)
         config.save_pretrained(folder)
-        save_torch_state_dict(dict(tensors), folder)

@@ -29,7 +29,7 @@ async def compute(function: Callable[[], T]) -> T:
 
 
 def compute_now(function: Callable[[], T]) -> T:
-    """As `compute`, but blocking, for work that a cancellation must not separate from its caller."""
+    """As `compute`, but blocking, for a caller that has no event loop."""
     return _THREAD.submit(function).result()
 
 
@@ -40,6 +40,17 @@ def choose_device(name: str) -> torch.device:
     if not available[name]:
         raise UsageError(f'device = "{name}", but torch {torch.__version__} finds no such device. Use "auto" or "cpu".')
     return torch.device(name)
+
+
+def rank_device(name: str, local_rank: int) -> torch.device:
+    """The device of one of a machine's ranks: a GPU each, or the CPU for all."""
+    if name == "mps":
+        raise UsageError('device = "mps" cannot be sharded. Set trainer.processes = 1.')
+    if choose_device(name).type != "cuda":
+        return torch.device("cpu")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UsageError(f"Each rank needs its own GPU, and this machine shows {count}. Lower trainer.processes.")
+    return torch.device("cuda", local_rank)
 
 
 def compute_dtype(device: torch.device, name: str) -> torch.dtype:

@@ -1,7 +1,7 @@
 """Load a model and its tokenizer from a folder or the hub, and export them."""
 
-import json
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,17 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from strop.core.errors import UsageError
 from strop.model import decoder
 from strop.model.model import Model
+from strop.model.shards import fill
+from strop.model.tensors import map_tensors
+
+TOKENIZER_FILES = ("*token*.json", "vocab.json", "*.txt", "*.model", "*.jinja")
 
 transformers.logging.disable_progress_bar()  # they would break into the run's own display
 
@@ -47,28 +51,63 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         return tokenizer
 
 
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
-    """Our decoder if it covers the architecture, and else the model from `transformers`."""
+def load_model(
+    folder: Path, device: torch.device, dtype: torch.dtype = torch.float32, shard: Callable[[Model], None] | None = None
+) -> Model:
+    """Our decoder if it covers the architecture, and else the model from `transformers`.
+
+    `shard` splits a model between ranks. Our decoder is split while empty, and then reads only this rank's rows.
+    """
     with _reading(folder):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise ValueError("it is quantised; use the model that it was made from")
         model: Model
-        if decoder.covers(config):
-            model = decoder.Decoder(config)
-            model.load_state_dict(_read_tensors(folder, set(model.state_dict()), device, dtype), assign=True)
-        else:
+        if not decoder.covers(config):
             model = _load_general(folder)
             model.cast(dtype)
+            if shard:
+                shard(model)
+        elif shard:
+            model = _load_shard(folder, decoder.Decoder(config), device, shard)
+        else:
+            model = decoder.Decoder(config)
+            stored = map_tensors(folder, set(model.state_dict()))
+            model.load_state_dict({name: tensor.to(device, dtype, copy=True) for name, tensor in stored}, assign=True)
         if (folder / "generation_config.json").is_file():
             model.generation = GenerationConfig.from_pretrained(folder)
-    return model.to(device)
+    return model if shard else model.to(device)
 
 
-def export(folder: Path, model: Model, tensors: Mapping[str, Tensor]) -> None:
+def read_parameters(folder: Path) -> dict[str, Tensor]:
+    """The parameters of an exported model, in their stored type, under the names that a loaded model has for them."""
+    with _reading(folder):
+        dtype = AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
+    return dict(load_model(folder, torch.device("cpu"), dtype).named_parameters())
+
+
+def export(folder: Path, model: Model, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
     """Write a model that `transformers` loads unchanged."""
-    model.save(folder, tensors)
+    model.save(folder, tensors.items() if isinstance(tensors, Mapping) else tensors)
     model.generation.to_json_file(folder / "generation_config.json")
+
+
+def copy_tokenizer(folder: Path, model: Model) -> None:
+    """Add the tokenizer's files from where the model was loaded."""
+    for pattern in TOKENIZER_FILES:
+        for file in Path(model.config.name_or_path).glob(pattern):
+            shutil.copyfile(file, folder / file.name)
+
+
+def _load_shard(folder: Path, model: decoder.Decoder, device: torch.device, shard: Callable[[Model], None]) -> Model:
+    frequencies = model.frequencies.clone()
+    shard(model)
+    model.to_empty(device=device)
+    model.frequencies.copy_(frequencies)
+    parameters = dict(model.named_parameters())
+    for name, tensor in map_tensors(folder, set(parameters)):
+        fill(parameters[name], [tensor])
+    return model
 
 
 def _load_general(folder: Path) -> Model:
@@ -83,23 +122,12 @@ def _load_general(folder: Path) -> Model:
     return General(wrapped)
 
 
-def _read_tensors(folder: Path, names: set[str], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    index = folder / "model.safetensors.index.json"
-    files = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    tensors = {}
-    for file in files:
-        with safe_open(folder / file, framework="pt") as shard:
-            for name in names.intersection(shard.keys()):
-                tensors[name] = shard.get_tensor(name).to(device, dtype, copy=True)  # or it stays a map of the file
-    if missing := names - set(tensors):
-        raise ValueError(f"its weights lack {min(missing)}")
-    return tensors
-
-
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise UsageError(f"The model in {folder} does not fit in the device's memory.") from None
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"The model in {folder} cannot be loaded: {_first_line(error)}.") from error
 

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,16 +82,16 @@ class General(Model):
     def blocks(self) -> Sequence[nn.Module]:
         return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
-        parameters = dict(self.named_parameters())
-        current = {name: parameter.data for name, parameter in parameters.items()}
+    def save(self, folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        given = {self.get_parameter(name): nn.Parameter(tensor.cpu(), False) for name, tensor in tensors}
+        places = [(module, *entry) for module in self.modules() for entry in module.named_parameters(recurse=False)]
         try:  # with the tensors in place, `transformers` sees their type and which of them are tied
-            for name, parameter in parameters.items():
-                parameter.data = tensors[name].data
+            for module, name, parameter in places:
+                setattr(module, name, given[parameter])
             self.wrapped.save_pretrained(folder)
         finally:
-            for name, parameter in parameters.items():
-                parameter.data = current[name]
+            for module, name, parameter in places:
+                setattr(module, name, parameter)
 
     @torch.no_grad()
     def _passes_trial(self) -> bool:

@@ -1,7 +1,7 @@
 """What the sampler and the trainer ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -33,10 +33,10 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated layers: the units of recomputation."""
+        """The repeated layers: the units of recomputation and of sharding."""
 
     @abstractmethod
-    def save(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    def save(self, folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Write `tensors`, named as in `named_parameters`, and the configuration, in Hugging Face format."""
 
     def cast(self, dtype: torch.dtype) -> None:

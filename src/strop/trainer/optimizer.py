@@ -1,13 +1,14 @@
 """AdamW on float32 weights, for a model that may compute in a lower precision."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from strop.model.model import Model
+from strop.model.shards import fill, from_each_rank, is_sharded, local
 from strop.trainer.settings import OptimizerSettings
 
 
@@ -23,14 +24,16 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 class Optimizer:
     """Takes a float32 model, keeps its weights as `masters`, and leaves it computing in `dtype`.
 
-    In bfloat16 a typical update is smaller than a weight's last bit, and would be rounded away.
+    In bfloat16 a typical update is smaller than a weight's last bit, and would be rounded away. A sharded model's
+    parameters are the masters themselves: FSDP makes the copies, as it gathers them.
     """
 
     def __init__(self, model: Model, dtype: torch.dtype, settings: OptimizerSettings) -> None:
+        self.dtype = dtype
         self._max_norm = settings.max_grad_norm or math.inf
         self.masters: dict[str, Tensor] = dict(model.named_parameters())
         self._copies: dict[Tensor, Tensor] = {}
-        if dtype != torch.float32:
+        if dtype != torch.float32 and not is_sharded(next(model.parameters())):
             self.masters = {name: parameter.detach() for name, parameter in self.masters.items()}
             model.cast(dtype)
             for name, parameter in model.named_parameters():
@@ -52,10 +55,12 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Apply the gradient, unless it is zero or not finite, and return its norm before clipping."""
         # A dot product keeps its precision over millions of entries, where `norm` on a CPU does not.
-        norm = math.sqrt(sum(gradient.flatten() @ gradient.flatten() for gradient in self._gradients))
+        gradients = [local(gradient) for gradient in self._gradients]
+        squares = float(sum(gradient.flatten() @ gradient.flatten() for gradient in gradients))
+        norm = math.sqrt(sum(part for (part,) in from_each_rank([squares], self._gradients[0])))
         if 0 < norm < math.inf:
             if norm > self._max_norm:
-                for gradient in self._gradients:
+                for gradient in gradients:
                     gradient.mul_(self._max_norm / norm)
             for group in self._adamw.param_groups:
                 group["lr"] = lr
@@ -75,14 +80,19 @@ class Optimizer:
         }
 
     @torch.no_grad()
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        for label, value in state.items():
+    def restore(self, state: Mapping[str, Sequence[Tensor]]) -> None:
+        """Forget all else, and take what `state` gave. Each tensor comes as the pieces that ranks held of it."""
+        stored = {label.removeprefix("weight/") for label in state if label.startswith("weight/")}
+        if differing := stored ^ self.masters.keys():
+            raise ValueError(f"it is of another model, as only one of them has {min(differing)}")
+        self._adamw.state.clear()
+        for label, pieces in state.items():
             key, name = label.split("/", 1)
-            master = self.masters[name]
-            if key == "weight":
-                master.copy_(value)
-            else:
-                self._adamw.state[master][key] = value.to(master.device, copy=True)
+            target = master = self.masters[name]
+            if key != "weight":
+                target = torch.zeros((), device=master.device) if key == "step" else torch.empty_like(master)
+                self._adamw.state[master][key] = target
+            fill(target, pieces)
         self._refresh()
 
     def _refresh(self) -> None:

@@ -1,5 +1,6 @@
-"""Lay samples out as prefix trees, in micro-batches."""
+"""Lay samples out as prefix trees, in micro-batches, and share them out between ranks."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -31,12 +32,37 @@ class Pack:
 
 def pack(samples: Sequence[Sample], max_rows: int) -> list[Pack]:
     """Micro-batches of at most `max_rows` rows. A sample that is longer than that is alone in its own."""
+    ordered, lengths, shared = _depth_first(samples)
+    cuts = _cuts(lengths, shared, max_rows)
+    return [_lay_out(ordered[start:end], [0, *shared[start + 1 : end]]) for start, end in pairwise(cuts)]
+
+
+def share_out(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
+    """Each rank's samples: neighbours in the tree, cut so that the busiest rank has as few rows as it can."""
+    ordered, lengths, shared = _depth_first(samples)
+
+    def starts(max_rows: int) -> list[int]:
+        found: list[int] = []
+        rows = 0
+        for index, length in enumerate(lengths):
+            rows += length - shared[index]
+            if not found or rows > max_rows:
+                found.append(index)
+                rows = length
+        return found
+
+    least = bisect_left(range(sum(lengths)), True, max(lengths, default=0), key=lambda rows: len(starts(rows)) <= ranks)
+    shares = [ordered[start:end] for start, end in pairwise([*starts(least), len(ordered)])]
+    return shares + [[] for _ in range(ranks - len(shares))]
+
+
+def _depth_first(samples: Sequence[Sample]) -> tuple[list[Sample], list[int], list[int]]:
+    """The samples in order, the rows that each needs, and how many of those it shares with the one before it."""
     # Sorted sequences are the leaves of their tree in depth-first order: each shares most with the one before it.
     ordered = sorted(samples, key=lambda sample: _inputs(sample).tobytes())
     inputs = [_inputs(sample) for sample in ordered]
     shared = [0, *(_common_prefix(before, after) for before, after in pairwise(inputs))]
-    cuts = _cuts([len(tokens) for tokens in inputs], shared, max_rows)
-    return [_lay_out(ordered[start:end], [0, *shared[start + 1 : end]]) for start, end in pairwise(cuts)]
+    return ordered, [len(tokens) for tokens in inputs], shared
 
 
 def _inputs(sample: Sample) -> NDArray[np.int32]:

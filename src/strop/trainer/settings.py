@@ -1,8 +1,17 @@
 """The `[trainer]` and `[optimizer]` tables."""
 
-from typing import Literal
+from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from strop.core.settings import Settings
 
@@ -13,6 +22,30 @@ class TrainerSettings(Settings):
     By default 768 on a CPU and 4,096 on a GPU, or 1.5 times the step's longest sequence if that is more."""
     recompute: bool = False
     """Compute each layer's activations again in the backward pass: far less memory, and a third more time."""
+    url: str | None = None
+    """Where `strop trainer` listens, such as http://127.0.0.1:8001. Without it the trainer is part of `strop rl`."""
+    processes: PositiveInt = 1
+    """The ranks that the model is sharded over, on all nodes together. On GPUs each takes one."""
+    nodes: PositiveInt = 1
+    """The machines that the ranks are spread over. Each runs `strop trainer --node-rank R`."""
+
+    @field_validator("url")
+    @classmethod
+    def _host_and_port(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if not (parts.hostname and parts.port) or parts.username or url.rstrip("/") != f"http://{parts.netloc}":
+            raise ValueError("give a host and a port and nothing more, as in http://127.0.0.1:8001")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _equal_nodes(self) -> Self:
+        if self.processes % self.nodes:
+            raise ValueError(
+                f"processes = {self.processes} is the total, and must be a multiple of nodes = {self.nodes}"
+            )
+        return self
 
 
 class OptimizerSettings(Settings):

@@ -1,0 +1,57 @@
+"""Folders of weights, for samplers in other processes."""
+
+import asyncio
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from fsspec.core import url_to_fs
+
+from strop.core.errors import RunError, UsageError
+from strop.trainer.errors import writing
+from strop.trainer.stages import Stages
+from strop.transport.storage import staged
+
+KEPT = 2  # a sampler may still be reading the one before the newest
+MARKER = "strop-weights.json"  # only a folder with this file is ever removed
+
+
+class Publisher:
+    """Writes `<root>/<version>`, and removes older ones, also those that a killed run left."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root.rstrip("/") if "://" in root else str(Path(root).expanduser().absolute())
+        self._versions: list[int] = []
+
+    async def publish(self, trainer: Stages, version: int) -> str:
+        folder = f"{self.root}/{version}"
+        if version not in self._versions:
+            await asyncio.to_thread(self._prepare, folder, version)
+            await trainer.export(folder, for_sampler=True)
+            self._versions = [*self._versions, version][-KEPT:]
+        return folder
+
+    async def close(self) -> None:
+        self._versions = []
+        with suppress(OSError, RunError):  # what is left does no harm, and the next run removes it
+            await asyncio.to_thread(self._remove_others, [])
+            if "://" not in self.root:
+                Path(self.root).rmdir()
+
+    def _prepare(self, folder: str, version: int) -> None:
+        with writing(folder):
+            self._versions = self._versions[1 - KEPT :]
+            self._remove_others(self._versions)
+            files, path = url_to_fs(folder)
+            if files.exists(path) and files.ls(path):
+                raise UsageError(f"{folder} holds files that strop did not write. Set another launch.weights_dir.")
+            with staged(folder) as local:
+                (local / MARKER).write_text(json.dumps({"format": 1, "version": version}))
+
+    def _remove_others(self, kept: list[int]) -> None:
+        files, root = url_to_fs(self.root)
+        files.invalidate_cache()
+        for path in files.ls(root, detail=False) if files.exists(root) else []:
+            name = Path(path).name
+            if name.isdecimal() and int(name) not in kept and files.exists(f"{path}/{MARKER}"):
+                files.rm(path, recursive=True)

@@ -1,0 +1,32 @@
+"""Split a model between ranks with FSDP2."""
+
+from datetime import timedelta
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from strop.model.model import Model
+
+
+def join(device: torch.device, timeout_seconds: float) -> None:
+    """Meet the other ranks that torch's launcher started. The timeout also bounds each exchange between them."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not distributed.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+
+
+def shard(model: Model, device: torch.device, dtype: torch.dtype) -> None:
+    """Leave each rank some rows of every float32 parameter. A block is gathered in `dtype` while it computes."""
+    mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+    # A block's inputs keep their type: the residual stream and the rotary angles are float32.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in reversed(model.blocks()):  # any inner block before the one that holds it
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    # What is left holds the embedding and the head, tied or not. `logits` reads them after `forward` has returned.
+    root = fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    if hasattr(root, "set_reduce_scatter_unused_params"):  # an expert may get tokens on one rank and none on another
+        root.set_reduce_scatter_unused_params(True)
