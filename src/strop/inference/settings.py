@@ -19,7 +19,7 @@ class VllmSettings(Settings):
 
 class InferenceSettings(Settings):
     backend: Literal["embedded", "vllm", "remote"] = "embedded"
-    """By default "remote" if there are `urls`."""
+    """With `urls`, those servers sample, and "vllm" only says what `strop inference` starts."""
     urls: list[str] = []  # noqa: RUF012 (pydantic copies it)
     """Of OpenAI-compatible servers that have the same model, such as "http://localhost:8000/v1"."""
     api_key: str | None = Field(None, repr=False)
@@ -39,7 +39,9 @@ class InferenceSettings(Settings):
             return values
         if values.get("backend") == "remote" and not values.get("urls"):
             raise ValueError('backend = "remote" needs urls, as in inference.urls=http://localhost:8000/v1.')
-        return {"backend": "remote", **values} if values.get("urls") else values
+        if values.get("urls") and values.get("backend", "embedded") == "embedded":
+            return {**values, "backend": "remote"}
+        return values
 
     @field_validator("urls", mode="before")
     @classmethod

@@ -1,0 +1,1 @@
+"""Run vLLM as the inference server. Nothing here imports it: it often lives in another environment."""

@@ -1,0 +1,84 @@
+"""The command line and the environment of a vLLM server that can be trained against."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from strop.core.errors import UsageError
+from strop.inference.settings import InferenceSettings
+
+PLUGIN = Path(__file__).with_name("plugin")
+SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` fails in builds with another package name
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: list[str]
+    environment: dict[str, str]
+
+
+def serve_command(
+    settings: InferenceSettings, model: str, *, host: str, port: int, api_key: str | None, dtype: str, on_cpu: bool
+) -> Command:
+    program = find_program(settings.vllm.executable)
+    arguments = [
+        *program,
+        os.path.expanduser(model),  # noqa: PTH111 (a hub id is not a path)
+        f"--served-model-name={model}",
+        f"--host={host}",
+        f"--port={port}",
+        f"--dtype={dtype}",
+        f"--max-num-seqs={settings.max_sequences}",
+        "--max-model-len=-1",  # the model's own, or as much of it as the cache holds
+        "--logprobs-mode=processed_logprobs",
+        "--generation-config=vllm",  # not the model's, which may cap the length of replies
+        "--middleware=strop_guard.Guard",
+        "--disable-uvicorn-access-log",
+    ]
+    if on_cpu:  # it would take most of the memory, and compile for minutes
+        arguments += [f"--kv-cache-memory-bytes={int(settings.cache_gib * 2**30)}", "--enforce-eager"]
+    elif settings.vllm.gpu_memory_share:
+        arguments.append(f"--gpu-memory-utilization={settings.vllm.gpu_memory_share}")
+    return Command([*arguments, *settings.vllm.args], _environment(Path(program[0]).parent, api_key))
+
+
+def find_program(executable: str | None) -> list[str]:
+    """The start of the command, up to the name of the model."""
+    for name in [executable] if executable else [sys.executable, "vllm"]:
+        path = shutil.which(str(Path(name).expanduser()))
+        if path and not Path(path).name.startswith("python"):
+            return [path, "serve"]
+        if path and _has_vllm(path):
+            return [path, "-m", SERVER_MODULE, "--model"]
+    missing = f'inference.vllm.executable = "{executable}" has no vLLM' if executable else "vLLM is not installed"
+    raise UsageError(
+        f'{missing}. Run `pip install "vllm>=0.32"`, best in an environment of its own, and set '
+        "inference.vllm.executable to that environment's python."
+    )
+
+
+def _has_vllm(python: str) -> bool:
+    check = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+    try:
+        return subprocess.run([python, "-c", check], capture_output=True, timeout=60).returncode == 0
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"Cannot run {python}: {error}. Check inference.vllm.executable.") from None
+
+
+def _environment(programs: Path, api_key: str | None) -> dict[str, str]:
+    def first_on(variable: str, folder: Path) -> str:
+        return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+    return {
+        "VLLM_NO_USAGE_STATS": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # whoever starts us shares out the cores
+        **os.environ,
+        "VLLM_SERVER_DEV_MODE": "1",  # the weight routes
+        "VLLM_API_KEY": api_key or "",  # any user of the machine can read a command line
+        "PATH": first_on("PATH", programs),  # it compiles kernels with the tools installed beside it
+        "PYTHONPATH": first_on("PYTHONPATH", PLUGIN),
+    }

@@ -1,0 +1,35 @@
+"""Middleware that runs inside vLLM, whose own key leaves the routes that pause it and replace its weights open.
+
+This folder is put on vLLM's PYTHONPATH, so it holds nothing else, and imports only the standard library.
+"""
+
+import json
+import os
+import secrets
+from typing import Any
+
+
+class Guard:
+    """With a key, every route but /health needs it. Without one, web pages may not call the server."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._key = os.environ.get("VLLM_API_KEY")
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._admits(dict(scope["headers"])):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            message = "This needs the server's API key."
+            error = {"message": message, "type": "authentication_error", "param": None, "code": 401}
+            headers = [(b"content-type", b"application/json")]
+            await send({"type": "http.response.start", "status": 401, "headers": headers})
+            await send({"type": "http.response.body", "body": json.dumps({"error": error}).encode()})
+
+    def _admits(self, headers: dict[bytes, bytes]) -> bool:
+        if not self._key:
+            return b"origin" not in headers
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and secrets.compare_digest(key, self._key.encode())

@@ -1,0 +1,129 @@
+"""Starting and stopping vLLM, with a script in its place. test_contract.py has the real one."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+
+import httpx
+import psutil
+import pytest
+from starlette.responses import Response
+
+from strop.core.errors import RunError, UsageError
+from strop.core.settings import validate
+from strop.inference.settings import InferenceSettings
+from strop.inference.vllm.command import find_program, serve_command
+from strop.inference.vllm.plugin.strop_guard import Guard
+from strop.run.settings import Config
+from strop.run.vllm_serving import serve_vllm
+
+STUBBORN = """
+import json, os, pathlib, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if worker := os.fork():
+    seen = {"pids": [os.getpid(), worker], "arguments": sys.argv[1:], "environment": dict(os.environ)}
+    pathlib.Path(__file__ + ".part").write_text(json.dumps(seen))
+    os.rename(__file__ + ".part", __file__ + ".json")
+    if "--crash" in sys.argv:
+        sys.exit(3)
+time.sleep(60)
+"""
+PARENT = """
+import asyncio, sys
+from strop.inference.vllm.command import Command
+from strop.inference.vllm.process import running
+
+async def main():
+    async with running(Command(sys.argv[1:], {})) as server:
+        await server.wait()
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def program(tmp_path):
+    path = tmp_path / "vllm"
+    path.write_text(f"#!{sys.executable}{STUBBORN}")
+    path.chmod(0o755)
+    return path
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def seen_by(program):
+    eventually(program.with_suffix(".json").exists)
+    return json.loads(program.with_suffix(".json").read_text())
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_crash_is_named_and_its_workers_are_ended(program):
+    inference = {"backend": "vllm", "cache_gib": 0.5, "vllm": {"executable": str(program), "args": ["--crash"]}}
+    config = validate(Config, {"device": "cpu", "inference": inference, "server": {"port": 0, "api_key": "secret"}})
+    with pytest.raises(RunError, match="vLLM ended with exit code 3"):
+        asyncio.run(serve_vllm(config))
+    seen = seen_by(program)
+    eventually(lambda: all(map(gone, seen["pids"])))
+    assert seen["environment"]["VLLM_API_KEY"] == "secret" and "secret" not in str(seen["arguments"])
+    assert f"--kv-cache-memory-bytes={2**29}" in seen["arguments"] and "--port=0" not in seen["arguments"]
+
+
+def test_nothing_outlives_a_parent_that_is_killed(program):
+    with subprocess.Popen([sys.executable, "-c", PARENT, program]) as parent:
+        try:
+            pids = seen_by(program)["pids"]
+            assert not any(map(gone, pids))
+        finally:
+            parent.kill()
+    eventually(lambda: all(map(gone, pids)))
+
+
+def test_on_a_gpu_it_takes_its_share_and_the_users_arguments_come_last(program):
+    settings = validate(
+        InferenceSettings, {"vllm": {"executable": str(program), "gpu_memory_share": 0.3, "args": ["-x"]}}
+    )
+    command = serve_command(settings, "m", host="::1", port=1, api_key=None, dtype="bfloat16", on_cpu=False)
+    assert command.arguments[-2:] == ["--gpu-memory-utilization=0.3", "-x"]
+    assert not any("kv-cache" in argument for argument in command.arguments)
+
+
+def test_a_missing_vllm_is_one_line_that_says_what_to_install(tmp_path):
+    python = tmp_path / "python3"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"')  # without its installed packages
+    python.chmod(0o755)
+    for executable in (python, tmp_path / "nowhere"):
+        with pytest.raises(UsageError, match=r"^.*pip install .vllm.*$"):
+            find_program(str(executable))
+
+
+@pytest.mark.parametrize(
+    ("key", "path", "headers", "status"),
+    [
+        ("k", "/health", {}, 200),
+        ("k", "/collective_rpc", {}, 401),
+        ("k", "/collective_rpc", {"Authorization": "Bearer other"}, 401),
+        ("k", "/collective_rpc", {"Authorization": "Bearer k"}, 200),
+        ("", "/collective_rpc", {}, 200),
+        ("", "/collective_rpc", {"Origin": "https://example.com"}, 401),
+    ],
+)
+def test_the_guard_covers_the_weight_routes(monkeypatch, key, path, headers, status):
+    async def post():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(Guard(Response()))) as client:
+            return await client.post(f"http://localhost{path}", headers=headers)
+
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    assert asyncio.run(post()).status_code == status
