@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from strop.core.errors import UsageError
@@ -98,6 +100,7 @@ def test_the_gold_reply_earns_the_most_from_every_reward(load, extractor):
 def test_a_wrong_option_says_what_to_do(load, options, message):
     with pytest.raises(UsageError, match=message):
         load(**options)
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """From rows to tasks: the prompt, the answer, and what becomes of a row that lacks one."""
 
+import gc
 import logging
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from strop.core.errors import UsageError, nearest
@@ -20,6 +22,18 @@ NO_VALUE = {"nan", "n/a", "#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!
 
 class InvalidRow(Exception):
     """Why a row makes no task, as a sentence that follows the row's place."""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tasks hold no cycles, yet searching them for some, over and over, is a third of the time of a large load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def tasks_from(rows: Iterable[Row], make: Callable[[Row], Task | None], skip_invalid: bool = False) -> list[Task]:

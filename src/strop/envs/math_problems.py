@@ -11,7 +11,7 @@ from strop.core.task import Task
 from strop.data.filters import row_filter
 from strop.data.rows import Row, is_data_set, read_rows
 from strop.data.splits import Splits, hold_out, without_overlap
-from strop.data.tasks import InvalidRow, answer_of, prompt_of, tasks_from
+from strop.data.tasks import InvalidRow, answer_of, collector_paused, prompt_of, tasks_from
 from strop.envs.env import Env
 from strop.envs.math_prompts import default_instruction, gold_reply_form, instructed
 from strop.rewards.grader.extraction import NoAnswer, boxes
@@ -21,6 +21,7 @@ DEFAULT_REWARDS = {"correct": 1.0}
 TOTALS = {"total", "totals", "grand total", "sum"}
 
 
+@collector_paused()
 def load(
     path: str,
     *,
