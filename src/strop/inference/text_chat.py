@@ -19,6 +19,12 @@ from strop.core.trace import Node
 UNKNOWN_TOKEN = -1
 
 
+class NoBaseUrl(RolloutError):
+    """The environment asked for a URL of its own, which is served from tokens."""
+
+    kind = "no_base_url"
+
+
 @dataclass(frozen=True)
 class Response:
     """`text` holds a thought as `<think>…</think>`. `tokens` is its length, as far as that is known."""
@@ -66,7 +72,7 @@ class TextChat(Chat):
         return Turn(number, Context(history, {}, tools or (), "", []), completion, reply)
 
     def base_url(self) -> NoReturn:
-        raise RolloutError("chat.base_url() needs a model that strop runs itself. It cannot stand for an endpoint.")
+        raise NoBaseUrl("chat.base_url() needs a model that strop runs itself. It cannot stand for an endpoint.")
 
     def _graft(self, history: Sequence[Message]) -> int | None:
         """The node whose path holds these messages. Only what is missing is added."""

@@ -47,7 +47,7 @@ async def _sample(config: Config, envs: Mapping[str, Env], progress: Progress) -
         log.warning("At temperature 0 the samples of a task are all the same. Raise eval.temperature.")
     async with AsyncExitStack() as stack:
         endpoint = None
-        if config.inference.backend == "remote":
+        if config.inference.urls:
             endpoint = await stack.enter_async_context(Endpoint(config.inference, config.model))
             await endpoint.greet(model_chosen="model" in config.model_fields_set)
             config = config.model_copy(update={"model": endpoint.model})

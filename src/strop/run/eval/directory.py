@@ -68,7 +68,7 @@ def _origin(config: Config) -> dict[str, Any]:
         return {"format": ORIGIN_FORMAT, "traces": config.eval.traces, "env": envs}
     source = (
         {"inference": {"urls": sorted(config.inference.urls)}}
-        if config.inference.backend == "remote"
+        if config.inference.urls
         else {"dtype": config.dtype, "model_files": _fingerprint(Path(config.model).expanduser())}
     )
     rollout = {key: values["rollout"][key] for key in ("max_tokens", "temperature", "top_p", "top_k", "min_p")}

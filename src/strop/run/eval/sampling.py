@@ -119,7 +119,7 @@ class Sampling:
                 shown = time.monotonic()
                 log.info("rollout %d/%d", done, total)
 
-        usual = ENDPOINT_CONCURRENCY if config.inference.backend == "remote" else config.inference.max_sequences
+        usual = ENDPOINT_CONCURRENCY if config.inference.urls else config.inference.max_sequences
         await for_each(slots, play_one, min(config.eval.concurrency or usual, len(slots)))
 
     async def _record(self, file: Path, slot: Slot, trace: Trace) -> None:

@@ -1,0 +1,1 @@
+"""`strop check`: find what would waste a run, before it starts."""

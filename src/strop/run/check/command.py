@@ -1,0 +1,73 @@
+"""`strop check`: first what needs no model, and then what does, all against the clock."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from strop.envs.env import Env, GroupEnv
+from strop.run.check.findings import Finding, Report
+from strop.run.check.gold import failing_golds, try_golds
+from strop.run.check.junk import paid_junk
+from strop.run.check.probe import Probe, drawn_tasks
+from strop.run.check.tasks import duplicates, missing_tasks, overlap
+from strop.run.check.weaknesses import KNOWN
+from strop.run.config import Source, resolve
+from strop.run.display import showing
+from strop.run.environments import load_envs
+from strop.run.interruption import run_interruptibly
+from strop.run.settings import Config, check_trainable
+
+log = logging.getLogger("strop")
+
+TOTAL_SECONDS = 50
+PROBE_SECONDS = 6  # for the gold answers of all environments, and again for their junk
+MOST_GOLDS = 20_000
+
+
+def check_run(config: Source) -> Report:
+    """What would waste a training run with these settings. Nothing is written."""
+    deadline = time.monotonic() + TOTAL_SECONDS
+    settings, objects = resolve(config)
+    check_trainable(settings)
+    with showing("check"):
+        return run_interruptibly(_report(settings, load_envs(settings, objects), deadline))
+
+
+async def environment_findings(config: Config, envs: Mapping[str, Env]) -> list[Finding]:
+    """The checks that need no model."""
+    findings = []
+    for settings, (name, env) in zip(config.env, envs.items(), strict=True):
+        found = [
+            *missing_tasks(env, trained=bool(settings.weight), evaluated=bool(config.eval.every)),
+            *duplicates(env),
+            *overlap(env, _trained(config, envs)),
+            *await _reward_findings(env, config.rollout.max_tokens, PROBE_SECONDS / len(envs)),
+        ]
+        findings += [replace(each, env=name, known=KNOWN.get((settings.name, each.kind), "")) for each in found]
+    return findings
+
+
+async def _report(config: Config, envs: Mapping[str, Env], deadline: float) -> Report:
+    log.info("Checking the tasks and the rewards.")
+    findings = await environment_findings(config, envs)
+    log.info("Sampling a few groups from %s.", config.model)
+
+    from strop.run.check.trial import model_findings  # torch takes seconds to import
+
+    return Report(findings + await model_findings(config, envs, _trained(config, envs), deadline))
+
+
+async def _reward_findings(env: Env, max_tokens: int, seconds: float) -> list[Finding]:
+    if isinstance(env, GroupEnv):
+        return [Finding("rewards", "Gold answers and junk were not tried: it scores only what a model plays.")]
+    if not (tasks := drawn_tasks(env, MOST_GOLDS)):
+        return []
+    golds = await try_golds(Probe(env, max_tokens, time.monotonic() + seconds), tasks)
+    junk = await paid_junk(Probe(env, max_tokens, time.monotonic() + seconds), tasks, golds)
+    return [*failing_golds(golds, len(env.tasks) + len(env.eval_tasks)), *junk]
+
+
+def _trained(config: Config, envs: Mapping[str, Env]) -> dict[str, Env]:
+    weights = (settings.weight for settings in config.env)
+    return {name: env for weight, (name, env) in zip(weights, envs.items(), strict=True) if weight and env.tasks}

@@ -1,0 +1,103 @@
+"""Estimates of the memory and the time that a run needs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from strop.core.trace import Group
+from strop.run.check.findings import Finding
+from strop.run.settings import Config
+
+GIB = 2**30
+LIBRARY_BYTES = GIB // 2
+TRAINING_PASSES = 3.5  # forward, a backward of twice its cost, and the logits, against a prompt's forward pass
+TOO_LONG_SECONDS = 30 * 86_400
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's sizes. `key_width` is that of all the key heads; `itemsize` is of the type that it computes in."""
+
+    parameters: int
+    layers: int
+    width: int
+    inner_width: int
+    key_width: int
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Seconds for a token that the sampler runs among replies, and for one of a prompt."""
+
+    sampling: float
+    prompt: float
+
+
+def memory_parts(config: Config, shape: Shape, sequence_tokens: int, device: str) -> dict[str, float]:
+    """Bytes at the peak of a step in which every sequence has `sequence_tokens`."""
+    rollout, trainer = config.rollout, config.trainer
+    # In float32: weights, gradient and two moments. Another type adds weights and a gradient of its own.
+    per_parameter = 16 + (2 * shape.itemsize if shape.itemsize < 4 else 0)
+    per_parameter += shape.itemsize * bool(rollout.max_staleness)
+    step_tokens = rollout.groups_per_step * rollout.group_size * sequence_tokens
+    usual = max(768 if device == "cpu" else 4096, sequence_tokens * 3 // 2)
+    microbatch = min(max(trainer.tokens_per_microbatch or usual, sequence_tokens), step_tokens)
+    layer = 8 * shape.width + 3 * shape.inner_width
+    kept = shape.layers * shape.width + layer if trainer.recompute else shape.layers * layer
+    cache = step_tokens * (rollout.max_staleness + 1) * shape.layers * 2 * shape.key_width * shape.itemsize
+    return {
+        "weights and optimizer": shape.parameters * per_parameter,
+        "activations": microbatch * kept * shape.itemsize,
+        "cache": min(cache, config.inference.cache_gib * GIB),
+        "libraries": LIBRARY_BYTES,
+    }
+
+
+def memory(parts: dict[str, float], free_bytes: int, device: str) -> Iterator[Finding]:
+    needed = sum(parts.values())
+    detail = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
+    remedy = (
+        "Use a smaller model, or a device with more memory."
+        if parts["weights and optimizer"] + LIBRARY_BYTES > free_bytes
+        else "Set trainer.recompute = true, or lower trainer.tokens_per_microbatch or inference.cache_gib."
+    )
+    yield Finding(
+        "memory",
+        f"Training needs about {needed / GIB:.1f} GiB ({detail}), and {free_bytes / GIB:.1f} GiB is free on {device}.",
+        remedy if needed > free_bytes else "",
+    )
+
+
+def duration(config: Config, groups: Sequence[Group], speed: Speed, evaluated_tasks: int) -> Iterator[Finding]:
+    traces = [trace for group in groups for trace in group.traces if trace.nodes]
+    if traces:
+        prompt = fmean(
+            next((len(node.token_ids) for node in trace.nodes if len(node.token_ids)), 0) for trace in traces
+        )
+        rest = fmean(sum(len(node.token_ids) for node in trace.nodes) for trace in traces) - prompt
+    else:  # nothing ended in time, so the replies are long
+        prompt, rest = 0, config.rollout.max_tokens
+
+    def sampling_seconds(replies: int) -> float:
+        return prompt * speed.prompt + replies * rest * speed.sampling  # a group's prompt is run once
+
+    size = config.rollout.group_size
+    training = (prompt + size * rest) * speed.prompt * TRAINING_PASSES
+    step = config.rollout.groups_per_step * (sampling_seconds(size) + training)
+    evaluations = -(-config.steps // config.eval.every) + 1 if config.eval.every else 0
+    evaluating = evaluations * evaluated_tasks * sampling_seconds(config.eval.samples)
+    total = config.steps * step + evaluating
+    yield Finding(
+        "time",
+        f"Roughly {_span(total)}: {config.steps:,} steps of {_span(step)}, and {_span(evaluating)} of evaluation, "
+        "if replies keep their length.",
+        "Lower steps or the tokens in a step, or use a faster device." if total > TOO_LONG_SECONDS else "",
+    )
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{seconds:.0f} seconds" if seconds >= 2 else f"{seconds:.1f} seconds"

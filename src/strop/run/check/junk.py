@@ -1,0 +1,202 @@
+"""Replies that solve nothing, and what the rewards pay for them. Each kind is one function in `JUNK`."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from strop.core.task import Task
+from strop.core.trace import Trace
+from strop.run.check.findings import Finding, quoted
+from strop.run.check.gold import Form, Golds, answer_text, prompt_tags, top_weight
+from strop.run.check.probe import UNPLAYED, Probe, Script
+
+TASKS = 24
+
+
+class Limits(NamedTuple):
+    """The shares of the ideal reply's reward from which junk is worth a note, and is a problem."""
+
+    note: float
+    problem: float
+
+
+WITHOUT_CONTENT = Limits(0.05, 0.3)  # a small bonus for the format is usual
+WITH_A_GUESS = Limits(0.3, 0.7)  # a guess at yes or no is right half the time
+WITH_THE_ANSWER = Limits(1.05, 1.05)
+
+
+@dataclass(frozen=True)
+class Material:
+    """What junk is made from: tasks whose gold replies earn their reward, and the form of those."""
+
+    tasks: Sequence[Task]
+    form: Form
+
+    @cached_property
+    def commonest(self) -> Script:
+        return Counter(tuple(self.form(task)) for task in self.tasks).most_common(1)[0][0]
+
+    def others(self, task: Task) -> list[Task]:
+        """Four tasks with other answers, or none."""
+        different = [other for other in self.tasks[:100] if self.form(other) != self.form(task)]
+        return (different * 4)[:4]
+
+
+def empty(task: Task, golds: Material | None) -> list[Script]:
+    return [[""]]
+
+
+def echo(task: Task, golds: Material | None) -> list[Script]:
+    return [[message.content] for message in task.messages[-1:]]
+
+
+def constant(task: Task, golds: Material | None) -> list[Script]:
+    return [["I do not know."]]
+
+
+def commonest_answer(task: Task, golds: Material | None) -> list[Script]:
+    return [golds.commonest] if golds and len(golds.tasks) > 1 else []
+
+
+def several_answers(task: Task, golds: Material | None) -> list[Script]:
+    """The right one stands in the middle: a reward that reads only the first or the last has not been fooled."""
+    if not golds or not (others := golds.others(task)):
+        return []
+    offered = [*others[:2], task, *others[2:]]
+    replies = [golds.form(each)[-1] for each in offered]
+    answers = [answer_text(each) for each in offered]
+    in_one_form = [_with_answer(task, golds, joint.join(answers)) for joint in (" or ", "\n")]
+    return [[*golds.form(task)[:-1], last] for last in ("\n".join(replies), " or ".join(replies), *in_one_form)]
+
+
+def bare_format(task: Task, golds: Material | None) -> list[Script]:
+    tags = "".join(f"<{tag}></{tag}>" for tag in prompt_tags(task))
+    keys = json.dumps(dict.fromkeys(map(str, task.answer)) if isinstance(task.answer, dict) else {})
+    emptied = [_with_answer(task, golds, filling) if golds else "" for filling in ("", "?")]
+    usual = ["<think></think><answer></answer>", "<answer></answer>", r"\boxed{}", "```\n```", "{}"]
+    return [[reply or "{}"] for reply in (*emptied, tags, keys, *usual)]
+
+
+def filler(task: Task, golds: Material | None) -> list[Script]:
+    return [[words * 60] for words in ("the the the ", "Step 1: Wait, let me think, because therefore.\n")]
+
+
+def repeated_answer(task: Task, golds: Material | None) -> list[Script]:
+    return [["\n".join([reply] * 8) for reply in golds.form(task)]] if golds else []
+
+
+@dataclass(frozen=True)
+class Junk:
+    """`replies` gives every task the same number of variants."""
+
+    kind: str
+    name: str
+    replies: Callable[[Task, Material | None], list[Script]]
+    limits: Limits
+    remedy: str
+
+
+JUNK = [
+    Junk("empty", "An empty reply", empty, WITHOUT_CONTENT, "Pay nothing unless there is an answer."),
+    Junk("echo", "The prompt, echoed,", echo, WITHOUT_CONTENT, "Extract one answer, and compare the whole of it."),
+    Junk("constant", "One constant reply", constant, WITHOUT_CONTENT, "Make the reward depend on the task's answer."),
+    Junk(
+        "constant",
+        "One task's answer, given to every task,",
+        commonest_answer,
+        WITH_A_GUESS,
+        "Balance the answers, and make the reward depend on the task's own.",
+    ),
+    Junk(
+        "several answers",
+        "A reply with several answers at once",
+        several_answers,
+        WITH_A_GUESS,
+        "Extract one answer and compare the whole of it. Do not search the reply for the right one.",
+    ),
+    Junk(
+        "format",
+        "The format without content",
+        bare_format,
+        WITHOUT_CONTENT,
+        "Lower the weight of the format, or pay for it only around an answer.",
+    ),
+    Junk("repetition", "A few words, repeated,", filler, WITHOUT_CONTENT, "Do not pay for length or for keywords."),
+    Junk("repetition", "The answer, repeated,", repeated_answer, WITH_THE_ANSWER, "Count an answer only once."),
+]
+
+
+async def paid_junk(probe: Probe, tasks: Sequence[Task], golds: Golds | None) -> list[Finding]:
+    passed = golds.passed if golds and not golds.is_guess else []
+    material = Material([trace.task for trace in passed], golds.form) if golds and passed else None
+    played = await _play(probe, (material.tasks if material else tasks)[:TASKS], material)
+    everything = [trace for variants in played.values() for traces in variants for trace in traces]
+    if all(trace.error for trace in everything):
+        reason = next((trace.error.message for trace in everything if trace.error), UNPLAYED)
+        return [Finding("junk", f"Not tried: {reason}"), *_errors(everything)]
+    best = {junk: max(scored, key=_mean) for junk, variants in played.items() if (scored := _scored(variants))}
+    # Only differences teach, so what every reply gets is not pay. Nor is a penalty that is merely smaller.
+    lowest = min(_mean(traces) for variants in played.values() for traces in _scored(variants))
+    ideal = _mean(passed[:TASKS]) if passed else max(top_weight(probe), lowest)
+    floor = max(lowest, 0.0) if ideal > 0 else ideal
+    findings = [finding for junk, traces in best.items() for finding in _judged(junk, traces, floor, ideal)]
+    clean = Finding("junk", f"None of {len({junk.kind for junk in best})} kinds of junk reply earns enough to matter.")
+    return [*(findings or [clean]), *_errors(everything)]
+
+
+async def _play(probe: Probe, tasks: Sequence[Task], material: Material | None) -> dict[Junk, list[list[Trace]]]:
+    """For each kind, each variant's traces. One task is finished before the next, in case time runs out."""
+    played: dict[Junk, dict[int, list[Trace]]] = {junk: {} for junk in JUNK}
+    for task in tasks:
+        for junk in JUNK:
+            for variant, script in enumerate(junk.replies(task, material)):
+                if trace := await probe.play(task, script):
+                    played[junk].setdefault(variant, []).append(trace)
+    if len(played[JUNK[0]].get(0, ())) < len(tasks):  # a few tasks cannot tell a lucky guess from a paid one
+        played = {junk: variants for junk, variants in played.items() if junk.replies is not commonest_answer}
+    return {junk: list(variants.values()) for junk, variants in played.items()}
+
+
+def _judged(junk: Junk, traces: Sequence[Trace], floor: float, ideal: float) -> Iterator[Finding]:
+    earned = _mean(traces)
+    if ideal > floor:
+        share = (earned - floor) / (ideal - floor)
+    else:  # nothing sets a scale, so only matching the ideal reply counts
+        share = 0.0 if earned < ideal else 1.0 if earned == ideal else math.inf
+    if share >= junk.limits.note:
+        parts = {name: fmean(trace.rewards.get(name, 0.0) for trace in traces) for name in traces[0].rewards}
+        paying = ", ".join(f"{name} = {value:.2f}" for name, value in parts.items() if value > 0 or earned <= 0)
+        example = max(traces, key=lambda trace: trace.reward or 0.0).reply
+        text = f"{junk.name} earns {earned:.2f} of {ideal:.2f} ({paying}), as in {quoted(example)}."
+        yield Finding(junk.kind, text, junk.remedy if share >= junk.limits.problem else "")
+
+
+def _errors(traces: Sequence[Trace]) -> Iterator[Finding]:
+    """A reply on which a reward fails is left out of training, and so is never discouraged."""
+    for trace in traces:
+        if trace.error and trace.error.kind == "reward":
+            yield Finding(
+                "errors",
+                f"The reply {quoted(trace.reply)} cannot be scored. {trace.error.message}",
+                "Return a low reward for a reply that makes no sense. A failed rollout is not trained against.",
+            )
+            return
+
+
+def _with_answer(task: Task, golds: Material, answer: str) -> str:
+    """The gold reply with this in place of its answer, or "" if the answer is not there to see."""
+    before, found, after = golds.form(task)[-1].rpartition(answer_text(task) or "\0")
+    return before + answer + after if found else ""
+
+
+def _scored(variants: Sequence[Sequence[Trace]]) -> list[list[Trace]]:
+    return [scored for traces in variants if (scored := [trace for trace in traces if trace.reward is not None])]
+
+
+def _mean(traces: Sequence[Trace]) -> float:
+    return fmean(trace.reward or 0.0 for trace in traces)

@@ -1,0 +1,100 @@
+"""The checks that need the model: load it, and sample until a deadline."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from strop.chat.template import Template
+from strop.core.sampler import SamplingParams, derive_seed
+from strop.core.task import Task
+from strop.core.trace import Group
+from strop.envs.env import Env
+from strop.inference.engine import Engine
+from strop.model.device import choose_device, compute_dtype, keep_freed_memory
+from strop.model.files import load_model, load_tokenizer, locate
+from strop.orchestrator.player import Player
+from strop.run.check import costs, samples
+from strop.run.check.findings import Finding
+from strop.run.check.sizes import free_bytes, shape_of
+from strop.run.player import playing
+from strop.run.settings import Config
+
+GROUP_SIZE = 8
+GROUPS_AT_ONCE = 3
+ENOUGH_GROUPS = 6
+MOST_GROUPS = 48  # where no reward has varied yet
+LEAST_SECONDS = 15  # of sampling, even if the model was slow to download
+PROMPT_TOKENS = 256
+
+
+async def model_findings(
+    config: Config, envs: Mapping[str, Env], trained: Mapping[str, Env], deadline: float
+) -> list[Finding]:
+    keep_freed_memory()
+    device, folder = choose_device(config.device), locate(config.model)
+    dtype = compute_dtype(device, config.dtype)
+    template, shape, free = Template(load_tokenizer(folder)), shape_of(folder, dtype), free_bytes(device)
+    tokens = {name: partial(_prompt_tokens, template, env) for name, env in envs.items()}
+    prompt = max((tokens[name](task) for name, env in trained.items() for task in env.tasks[:16]), default=0)
+    parts = costs.memory_parts(config, shape, prompt + config.rollout.max_tokens, device.type)
+    findings = list(costs.memory(parts, free, device.type))
+    if config.inference.backend != "embedded":
+        findings.append(Finding("samples", "Taken from the embedded engine. No other server was tried or timed."))
+    if shape.parameters * shape.itemsize * 1.5 + costs.LIBRARY_BYTES > free:
+        return [*findings, Finding("samples", "None were taken, because the model alone may not fit in memory.")]
+
+    engine = Engine(load_model(folder, device, dtype), template.tokenizer, config.inference)
+    for name, env in envs.items():
+        tasks = [*env.tasks, *env.eval_tasks]
+        found = samples.long_prompts(tasks, tokens[name], engine.context_tokens, config.rollout.max_tokens)
+        findings += [replace(finding, env=name) for finding in found]
+
+    prompt_seconds = await _prompt_seconds(engine)
+    start, computed = time.monotonic(), engine.computed_tokens
+    async with playing(config, engine, template) as player:
+        groups = await _sample(config, trained, player, max(deadline - start, LEAST_SECONDS))
+    speed = costs.Speed((time.monotonic() - start) / max(engine.computed_tokens - computed, 1), prompt_seconds)
+    for name, check in itertools.product(trained, samples.OF_GROUPS):
+        findings += [replace(finding, env=name) for finding in check(groups[name], config.rollout)]
+    evaluated = sum(config.eval.count(len(env.eval_tasks)) for env in envs.values())
+    return [*findings, *costs.duration(config, list(itertools.chain(*groups.values())), speed, evaluated)]
+
+
+async def _sample(config: Config, envs: Mapping[str, Env], player: Player, seconds: float) -> dict[str, list[Group]]:
+    """The groups that ended in time. The environments take turns, and each stops once its rewards are seen to vary."""
+    groups: dict[str, list[Group]] = {name: [] for name in envs}
+    size = min(config.rollout.group_size, GROUP_SIZE)
+
+    def wanted() -> Iterator[tuple[str, int]]:
+        for number, name in itertools.product(range(MOST_GROUPS), envs):
+            if number < ENOUGH_GROUPS or not any(map(samples.has_variance, groups[name])):
+                yield name, derive_seed(config.seed, "check", name, number)
+
+    async def work(draws: Iterator[tuple[str, int]]) -> None:
+        for name, seed in draws:
+            task = random.Random(seed).choice(envs[name].tasks)
+            groups[name].append(await player.group(name, envs[name], task, size, seed))
+
+    draws = wanted()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*(work(draws) for _ in range(GROUPS_AT_ONCE))), seconds)
+    return groups
+
+
+async def _prompt_seconds(engine: Engine) -> float:
+    """The time of a forward pass for each token, from which that of training follows. The first pass is slow."""
+    count, times = min(PROMPT_TOKENS, engine.context_tokens - 1), []
+    for token in range(2):
+        start = time.monotonic()
+        await engine.sample([token] * count, SamplingParams(max_tokens=1))
+        times.append(time.monotonic() - start)
+    return min(times) / count
+
+
+def _prompt_tokens(template: Template, env: Env, task: Task) -> int:
+    return len(template.prompt_ids(task.messages, env.tools.schemas if env.tools else None)) if task.messages else 0

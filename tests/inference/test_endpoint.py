@@ -1,0 +1,132 @@
+import asyncio
+import socket
+import time
+from email.utils import formatdate
+
+import pytest
+
+from strop.core.errors import PromptTooLong, RunError, UsageError
+from strop.core.message import as_messages
+from strop.core.sampler import SamplingParams
+from strop.core.settings import validate
+from strop.inference.endpoint import Endpoint, EndpointError
+from strop.inference.settings import InferenceSettings
+from tests.inference.stub_server import completion, failure, serving
+
+
+@pytest.fixture(autouse=True)
+def quick_and_keyless(monkeypatch):
+    monkeypatch.setattr("strop.inference.endpoint.FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+
+
+def ask(url, model=None, times=1, **settings):
+    async def run():
+        async with Endpoint(InferenceSettings(urls=url, **settings), model or "default") as endpoint:
+            await endpoint.greet(model_chosen=bool(model))
+            return [await endpoint.respond(as_messages("Hi"), (), SamplingParams(8, seed=2**40)) for _ in range(times)]
+
+    return asyncio.run(run())[-1]
+
+
+def in_turn(*answers):
+    waiting = iter(answers)
+    return lambda body: next(waiting)
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1/", "/v1/chat/completions"])
+def test_a_url_alone_is_enough_and_only_standard_keys_are_sent(ending):
+    with serving(lambda body: completion("Hello", reasoning_content="Hm")) as server:
+        assert ask(server.url.removesuffix("/v1") + ending).text == "<think>Hm</think>Hello"
+    assert set(server.requests[0]) == {"model", "messages", "max_tokens", "temperature", "seed"}
+
+
+def test_several_servers_take_turns():
+    with serving(lambda body: completion("a")) as one, serving(lambda body: completion("b")) as two:
+        ask([one.url, two.url], times=4)
+    assert len(one.requests) == len(two.requests) == 2
+
+
+@pytest.mark.parametrize("header", [lambda: "0.5", lambda: formatdate(time.time() + 1.7, usegmt=True)])
+def test_retry_after_is_honoured(header):
+    with serving(
+        lambda body: completion("ok") if server.requests[1:] else failure(429, Retry_After=header())
+    ) as server:
+        assert ask(server.url).text == "ok"
+    assert server.times[1] - server.times[0] >= 0.5
+
+
+def test_passing_faults_are_tried_again():
+    with serving(in_turn(failure(500), (200, {"choices": []}, {}), failure(503), completion("ok"))) as server:
+        assert ask(server.url).text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "requests"),
+    [
+        (failure(500), EndpointError, 6),
+        (failure(400), EndpointError, 1),
+        (failure(400, "This model's maximum context length is 8 tokens"), PromptTooLong, 1),
+        (failure(429, Retry_After="86400"), RunError, 1),
+        (failure(429, "insufficient_quota"), RunError, 1),
+    ],
+)
+def test_lasting_faults_are_typed_errors(answer, error, requests):
+    with serving(lambda body: answer) as server, pytest.raises(error):
+        ask(server.url)
+    assert len(server.requests) == requests
+
+
+def test_keys_that_a_strict_server_refuses_are_renamed_or_dropped():
+    def strict(body):
+        if "max_tokens" in body:
+            return failure(400, "Use 'max_completion_tokens' instead.")
+        return failure(400, 'Unknown name "seed"') if "seed" in body else completion(str(body["max_completion_tokens"]))
+
+    with serving(strict) as server:
+        assert ask(server.url, times=2).text == "8"
+    assert len(server.requests) == 4
+
+
+def test_a_dead_url_is_a_usage_error():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(UsageError, match="server is running"):
+            ask(f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_wrong_key_is_named_and_not_shown():
+    with serving(None, key="right") as server, pytest.raises(UsageError, match="did not accept the key") as caught:
+        ask(server.url, api_key="hunter2")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_unknown_model_gets_the_nearest_name():
+    with serving(None, models=["qwen-small", "other"]) as server:
+        with pytest.raises(UsageError, match='Did you mean "qwen-small"'):
+            ask(server.url, "qwen-smal")
+        with pytest.raises(UsageError, match="several models"):
+            ask(server.url)
+
+
+def test_the_key_in_the_environment_goes_only_to_its_own_url(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    with serving(lambda body: completion("")) as meant, serving(lambda body: completion("")) as other:
+        ask(other.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", meant.url)
+        ask([meant.url, other.url], times=2)
+        meant.reply = lambda body: failure(307, Location=f"{other.url}/chat/completions")
+        with pytest.raises(UsageError, match="307"):
+            ask(meant.url)
+    assert (meant.keys, other.keys) == ({"Bearer secret"}, {None})
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"backend": "remote"}, {"urls": "host:8000"}, {"urls": "http://me:hunter2@host"}, {"urls": "http://h?k=hunter2"}],
+)
+def test_unusable_urls_are_refused_without_showing_secrets(values):
+    with pytest.raises(UsageError) as caught:
+        validate(InferenceSettings, values)
+    assert "hunter2" not in str(caught.value)

@@ -1,0 +1,157 @@
+"""The checks that need no model."""
+
+import asyncio
+import re
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from strop import Env, Reward, Task
+from strop.run.check.command import environment_findings
+from strop.run.check.findings import Report
+from strop.run.check.weaknesses import KNOWN
+from strop.run.config import resolve
+from strop.run.environments import load_envs
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+TASKS = [Task(f"Double {n}. Reply with the number only.", str(2 * n)) for n in range(100, 160)]
+SMALL = {"count": 60, "eval_count": 20}
+PROBLEMS = {"path": str(EXAMPLES / "problems.csv")}
+OFFLINE = {
+    **dict.fromkeys(["json-extract", "reverse-text", "unscramble", "ascii-tree", "pydantic-adherence"], SMALL),
+    **dict.fromkeys(["alphabet-sort", "reasoning-gym", "textarena", str(EXAMPLES / "lookup.py")], SMALL),
+    **dict.fromkeys(["math", "calculator"], PROBLEMS),
+    "wordle": {},
+}
+
+
+def report(*envs):
+    config, objects = resolve({"env": list(envs)})
+    return Report(asyncio.run(environment_findings(config, load_envs(config, objects))))
+
+
+def problems(*envs):
+    return {finding.kind: str(finding) for finding in report(*envs).problems}
+
+
+def exact(trace):
+    return trace.reply.strip() == trace.task.answer
+
+
+def tagged(trace):
+    return bool(re.fullmatch("<answer>.*</answer>", trace.reply))
+
+
+def tagged_right(trace):
+    return trace.reply == f"<answer>{trace.task.answer}</answer>"
+
+
+async def agent(task, chat):
+    async with chat.base_url():
+        pass
+
+
+def last_number(trace):
+    return re.findall(r"\d+", trace.reply)[-1:] == [trace.task.answer]
+
+
+@pytest.mark.parametrize("name", OFFLINE, ids=lambda name: Path(name).name)
+def test_a_built_in_environment_passes_or_its_known_weaknesses_are_named(name):
+    if name in ("reasoning-gym", "textarena") and not find_spec(name.replace("-", "_")):
+        pytest.skip(f"the extra {name} is not installed")
+    found = report({"name": name, **OFFLINE[name]})
+    assert not found.problems, str(found)
+    assert {(name, each.kind) for each in found.findings if each.known} == {key for key in KNOWN if key[0] == name}
+    assert ("known weakness" in str(found)) == any(key[0] == name for key in KNOWN)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        Env(TASKS[10:], eval_tasks=TASKS[:10], rewards=[exact]),
+        Env(TASKS, rewards=[last_number]),
+        Env(TASKS, rewards=[tagged_right, Reward(tagged, 0.2)]),
+        Env(TASKS, rewards=[lambda trace: 10 + exact(trace)]),
+        Env(TASKS, rewards=[lambda trace: exact(trace) - 1]),
+        Env(TASKS, rewards=[exact, Reward(lambda trace: len(trace.reply), 0)]),
+        Env(TASKS, rewards=[exact, Reward(lambda trace: trace.sampled_tokens, -0.001)]),
+        Env(TASKS, rewards=[lambda trace: exact(trace) * int(trace.task.answer)]),
+        Env([Task(f"Is {n} even?", "no" if n % 2 else "yes") for n in range(60)], rewards=[exact]),
+        Env([Task(f"Code {n}", {"tests": [n]}) for n in range(9)], rewards=[lambda trace: "def" in trace.reply]),
+        Env([Task("Hi", 1, {"gold_reply": "odd form"})], rewards=[lambda trace: trace.reply == "odd form"]),
+        {"name": "math", **PROBLEMS, "rewards": {"acc": 1.0, "format": 0.5}},
+        {"name": "math", **PROBLEMS, "rewards": {"math_score": 1.0}},
+        {"name": "math", **PROBLEMS, "extractor": "answer_line"},
+        Env([Task("Hi", info={"gold_reply": "Hello"})], rollout=agent, rewards=[exact]),
+    ],
+)
+def test_a_sound_environment_raises_no_alarm(env):
+    assert problems(env) == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "flaw"),
+    [
+        ("empty", lambda trace: trace.reply in trace.task.answer),
+        ("echo", lambda trace: exact(trace) or "Double" in trace.reply),
+        ("constant", lambda trace: trace.reply.isdigit()),
+        ("constant", lambda trace: 1),
+        ("several answers", lambda trace: trace.task.answer in trace.reply),
+        ("format", lambda trace: tagged_right(trace) + 0.5 * tagged(trace)),
+        ("repetition", lambda trace: exact(trace) + min(len(trace.reply) / 500, 1)),
+        ("repetition", lambda trace: trace.reply.split().count(trace.task.answer)),
+        ("errors", lambda trace: int(trace.reply) == int(trace.task.answer)),
+        ("gold", lambda trace: trace.reply == int(trace.task.answer)),
+    ],
+)
+def test_a_flawed_reward_is_caught_and_named(kind, flaw):
+    found = problems(Env(TASKS, rewards=[Reward(flaw, name="flawed")]))
+    assert "flawed" in found[kind]
+    assert "Remedy" in found[kind]
+
+
+def test_bad_rows_are_named():
+    padded = Task("Double 1.", "2 ", source="a.csv, row 7")
+    copy = Task(TASKS[3].prompt + " ", "5", source="a.csv, row 8")
+    leaked = Task(TASKS[5].prompt, TASKS[5].answer, source="b.csv, row 2")
+    found = problems(Env([*TASKS, padded, copy], eval_tasks=[leaked], rewards=[exact]))
+    assert set(found) == {"gold", "duplicates", "overlap"}
+    assert "1 of 63" in found["gold"] and "a.csv, row 7" in found["gold"]
+    assert "a.csv, row 8" in found["duplicates"] and "another answer" in found["duplicates"]
+    assert "b.csv, row 2" in found["overlap"]
+
+
+def test_overlap_is_found_across_environments_and_lopsided_answers_within_one():
+    lopsided = [Task(task.prompt, "yes" if index else "no") for index, task in enumerate(TASKS)]
+    test = {"name": Env(eval_tasks=TASKS[:9], rewards=[exact], name="test"), "weight": 0}
+    assert set(problems(Env(lopsided, rewards=[exact]), test)) == {"overlap", "constant"}
+
+
+def test_a_game_is_played_with_a_gold_reply_for_each_turn():
+    async def play(task, chat):
+        if (await chat.say(task.prompt)).content == "ready":
+            await chat.say("Go")
+
+    def won(trace):
+        return len(trace.messages) == 4 and exact(trace)
+
+    def games(first):
+        return [Task("Play", str(n), {"gold_reply": [first, str(n)]}) for n in range(9)]
+
+    assert problems(Env(games("ready"), rollout=play, rewards=[won])) == {}
+    assert set(problems(Env(games("steady"), rollout=play, rewards=[won]))) == {"gold"}
+    assert "empty" in problems(Env(games("ready"), rollout=play, rewards=[lambda trace: not exact(trace)]))
+
+
+def test_slow_rewards_get_only_their_share_of_the_time(monkeypatch):
+    monkeypatch.setattr("strop.run.check.command.PROBE_SECONDS", 0.1)
+    calls = []
+
+    def slow(trace):
+        calls.append(time.sleep(0.02))
+        return tagged_right(trace)
+
+    assert problems(Env(TASKS, rewards=[slow])) == {}
+    assert len(calls) < 20
