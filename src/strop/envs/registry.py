@@ -28,6 +28,11 @@ BUILT_IN = {
     "ascii-tree": "strop.envs.ascii_tree:load",
     "pydantic-adherence": "strop.envs.pydantic_adherence:load",
     "math": "strop.envs.math_problems:load",
+    "wordle": "strop.envs.wordle:load",
+    "alphabet-sort": "strop.envs.alphabet_sort:load",
+    "calculator": "strop.envs.calculator:load",
+    "textarena": "strop.envs.textarena_games:load",
+    "reasoning-gym": "strop.envs.reasoning_gym_tasks:load",
 }
 
 
