@@ -2,9 +2,12 @@
 
 import asyncio
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -19,6 +22,7 @@ _THREAD = ThreadPoolExecutor(1, thread_name_prefix="strop-compute")
 
 async def compute(function: Callable[[], T]) -> T:
     """Run `function` on the compute thread, after all the work that was sent there before."""
+    _dismiss_own_workers()
     try:
         return await asyncio.wrap_future(_THREAD.submit(function))
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -31,6 +35,24 @@ async def compute(function: Callable[[], T]) -> T:
 def compute_now(function: Callable[[], T]) -> T:
     """As `compute`, but blocking, for a caller that has no event loop."""
     return _THREAD.submit(function).result()
+
+
+def _dismiss_own_workers() -> None:
+    """End the OpenMP workers that the calling thread got by loading a model, say.
+
+    While GNU OpenMP has more threads than cores, idle ones included, they sleep between operations. Waking them
+    then makes decoding about a third slower.
+    """
+    if library := _gnu_openmp():
+        library.omp_pause_resource_all(1)
+
+
+@cache
+def _gnu_openmp() -> ctypes.CDLL | None:
+    with suppress(OSError):
+        library = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
+        return library if hasattr(library, "omp_pause_resource_all") else None
+    return None
 
 
 def choose_device(name: str) -> torch.device:

@@ -22,6 +22,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
+def embed(tokens: Tensor, weight: Tensor) -> Tensor:
+    """[rows] -> [rows, width]. A sparse gradient adds to the one that the weight has, and needs no second table."""
+    return functional.embedding(tokens, weight, sparse=weight.is_cpu and weight.is_leaf and weight.grad is not None)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """[..., width] -> [..., width], in float32."""
     x, weight = x.float(), weight.float()

@@ -1,6 +1,7 @@
 """The log-probability of each trained token, without the logits of a whole micro-batch."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,10 +22,7 @@ def target_logprobs(model: Model, pack: Pack, temperature: float) -> Tensor:
     hidden = model(tensor(pack.tokens), tensor(pack.positions), TreeAttention(pack.positions, model.device))
 
     def pick(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        logits = model.logits(states)
-        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        # Unlike indexing, this adds up the gradients of a repeated entry in a fixed order.
-        return logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
+        return _Pick.apply(model.logits(states), rows, targets, temperature)
 
     # Where replies part, one row predicts several targets, and its logits are computed once.
     rows, row_of_target = np.unique(pack.rows, return_inverse=True)
@@ -36,3 +34,23 @@ def target_logprobs(model: Model, pack: Pack, temperature: float) -> Tensor:
         arguments = states, tensor(row_of_target[chosen] % size), tensor(targets[chosen])
         pieces.append(pick(*arguments) if chunk < KEPT_CHUNKS else checkpoint(pick, *arguments, use_reentrant=False))
     return torch.cat(pieces)[tensor(chunk_of_target.argsort(kind="stable").argsort())]
+
+
+class _Pick(torch.autograd.Function):
+    """log_softmax(logits / temperature)[rows, targets], in one buffer where autograd would fill three."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        ctx.save_for_backward(logprobs, rows, targets)
+        ctx.temperature = temperature
+        return logprobs[rows, targets]
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None, None]:
+        logprobs, rows, targets = ctx.saved_tensors
+        dout = dout / ctx.temperature
+        totals = dout.new_zeros(len(logprobs)).index_add_(0, rows, dout)
+        dlogits = logprobs.exp_().mul_(-totals[:, None])
+        dlogits.view(-1).index_add_(0, rows * dlogits.shape[1] + targets, dout)
+        return dlogits, None, None, None
