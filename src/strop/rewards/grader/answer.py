@@ -3,6 +3,7 @@
 import cmath
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 from strop.rewards.grader.evaluation import approximate, exact
@@ -94,6 +95,7 @@ _SYNONYMS = {
 }
 
 
+@lru_cache(maxsize=1024)
 def read(text: str, like: Answer | None = None) -> Answer:
     """The answer in cleaned text. Where the text can be read in two ways, it is read `like` the gold."""
     if len(re.findall(r"\\pm|\\mp", text)) > 8 or _depth(text) > MAX_DEPTH:

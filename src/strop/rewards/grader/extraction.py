@@ -40,6 +40,8 @@ def find_extractor(name: str) -> Callable[[str], list[Span]]:
 
 
 def outside_thoughts(reply: str) -> str:
+    if "think>" not in reply:
+        return reply
     kept: list[str] = []
     thinking = False
     for piece in re.split(r"(</?think>)", reply):
@@ -125,7 +127,7 @@ EXTRACTORS: dict[str, Callable[[str], list[Span]]] = {
     "last_number": _matches(rf"({_NUMBER})"),
 }
 
-_CONTEXT_CHARACTERS = 200  # how far from an answer the words that hedge it are looked for
+_CONTEXT_CHARACTERS = 60  # how far from an answer the words that hedge it are looked for
 _CONTEXT_ANSWERS = 20
 _MARKUP = re.compile(r"\\(?!d?frac)[a-zA-Z]+|\\[^a-zA-Z]|[$*]")
 _DOUBT = r"(?:maybe|perhaps|possibly|probably|alternatively|otherwise|else|(?:could|might|may)(?: also)? be)"
@@ -150,16 +152,16 @@ def _last(text: str, find: Callable[[str], list[Span]]) -> Extracted:
     if not spans:
         raise NoAnswer("no answer was found")
     *earlier, last = spans
-    before = text[: last.start][-_CONTEXT_CHARACTERS:]
-    after = text[last.end :][:_CONTEXT_CHARACTERS].replace(r"\%", "%")
+    before = text[max(0, last.start - _CONTEXT_CHARACTERS) : last.start]
+    after = _prose(text[last.end : last.end + _CONTEXT_CHARACTERS].replace(r"\%", "%"))
     if not last.text.strip():
         raise NoAnswer("the answer is empty")
     if _DENIES.search(before):
         raise NoAnswer("the reply denies its answer")
 
-    unmarked = (_NUMBER_BEFORE.search(_prose(before)), _NUMBER_AFTER.match(_prose(after)))
+    unmarked = (_NUMBER_BEFORE.search(_prose(before)), _NUMBER_AFTER.match(after))
     alternatives = {match[1] for match in unmarked if match}
-    unit = re.split(r"[^a-z]", _prose(after))[0]
+    unit = re.split(r"[^a-z]", after)[0]
     following = last
     for span in reversed(earlier[-_CONTEXT_ANSWERS:]):
         if not span.text.strip() or not _joins_alternatives(text[span.end : following.start], unit):

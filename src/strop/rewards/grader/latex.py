@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 TEXT = "¶"
 """Stands before letters that were set as text, so that the unit in `5\\text{ m}` is not the variable in `5m`."""
@@ -50,6 +51,7 @@ _SYNONYMS = {
 }
 
 
+@lru_cache(maxsize=1024)  # the replies of a group share their gold, and often their answer
 def clean(text: str) -> str:
     """What a reader would see, in plain LaTeX: no styles, no invisible parts, and one name for each sign."""
     text = _from_unicode(text)
@@ -110,6 +112,7 @@ def _unstyled(command: str, opening: str, content: str) -> str:
     return opening + content + "}"
 
 
+@lru_cache(maxsize=1024)
 def spelling(cleaned: str) -> str:
     """A form to compare as a string. Spaces go, except between digits: `1 5/8` is not `15/8`."""
     text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(cleaned.replace(TEXT, "").split()))
