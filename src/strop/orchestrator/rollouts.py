@@ -2,7 +2,6 @@
 
 import asyncio
 import statistics
-import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -75,7 +74,7 @@ class Rollouts:
     def _fill(self, version: int, count: int) -> None:
         while len(self._flights) < count:
             draw = self._unfinished.popleft() if self._unfinished else self._schedule.draw()
-            self._flights[draw] = Flight(version, time.perf_counter(), asyncio.create_task(self._play(draw)))
+            self._flights[draw] = Flight(version, _now(), asyncio.create_task(self._play(draw)))
 
     async def _land(self) -> None:
         if (draw := await self._landings.get()) in self._flights:
@@ -92,20 +91,24 @@ class Rollouts:
             with suppress(TimeoutError):
                 while draw not in self._landed:
                     deadline = flight.start + STRAGGLER_FACTOR * statistics.median(self._seconds)
-                    async with asyncio.timeout(deadline - time.perf_counter()):
+                    async with asyncio.timeout_at(deadline):
                         await self._land()
                 chosen.append(draw)
         return chosen
 
     async def _play(self, draw: Draw) -> tuple[Group, float]:
-        schedule, start = self._schedule, time.perf_counter()
+        schedule, start = self._schedule, _now()
         try:
             env, task, seed = schedule.envs[draw.env], schedule.task(draw), derive_seed(schedule.seed, *draw)
             group = await self._player.group(draw.env, env, task, self._settings.group_size, seed)
-            return group, time.perf_counter() - start
+            return group, _now() - start
         finally:
             self._landings.put_nowait(draw)
 
     def _remove(self, draw: Draw) -> asyncio.Task[tuple[Group, float]]:
         self._landed.discard(draw)
         return self._flights.pop(draw).task
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

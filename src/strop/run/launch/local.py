@@ -28,7 +28,7 @@ from strop.run.launch.roles import (
     starts_trainer,
     trainer_role,
 )
-from strop.run.launch.scratch import scratch_path
+from strop.run.launch.scratch import holding, scratch_path
 from strop.run.launch.shares import Share, available_cores, available_gpus, share_out
 from strop.run.launch.supervisor import Supervisor
 from strop.run.settings import Config
@@ -82,8 +82,7 @@ def beside(config: Config) -> Iterator[tuple[Config, Alarm]]:
 def running(roles: Sequence[Role], scratch: Path) -> Iterator[list[Child]]:
     """When the block ends, so have the children and all that they started, and `scratch` is gone."""
     children: list[Child] = []
-    with guarded(scratch) as marks:
-        scratch.mkdir(mode=0o700)
+    with guarded(scratch) as marks, holding(scratch):
         environment = {**os.environ, **marks, "PYTHONIOENCODING": "utf-8:backslashreplace"}
         for forcing in ("FORCE_COLOR", "TTY_COMPATIBLE"):  # only the launcher draws
             environment.pop(forcing, None)

@@ -52,7 +52,7 @@ class Layout:
         """The settings by which the roles find each other."""
         tables: Wiring = {}
         if self.servers:
-            tables["inference"] = {"urls": [server.url for server in self.servers]}
+            tables["inference"] = {"backend": "remote", "urls": [server.url for server in self.servers]}
         if self.trainer:
             tables["trainer"] = {"url": self.trainer.url}
         if self.weights_dir:
@@ -65,16 +65,14 @@ class Layout:
 
 
 def servers_to_start(config: Config) -> int:
-    """None if the settings name running ones, or if the sampler can stay in the orchestrator's process."""
+    """0 if the settings name running ones, or if the sampler can stay in the orchestrator's process."""
     launch, inference = config.launch, config.inference
     apart = launch.mode != "inline" or inference.backend == "vllm" or launch.inference_servers > 1
     return launch.inference_servers if apart and not inference.urls else 0
 
 
 def starts_trainer(config: Config) -> bool:
-    return not getattr(config.trainer, "url", None) and (
-        config.launch.mode != "inline" or getattr(config.trainer, "processes", 1) > 1
-    )
+    return not config.trainer.url and (config.launch.mode != "inline" or config.trainer.processes > 1)
 
 
 def inference_roles(config: Config, layout: Layout) -> list[Role]:

@@ -1,0 +1,34 @@
+import pytest
+
+import strop
+from strop.inference.engine import Engine
+from strop.run.directory import RunDirectory
+from strop.trainer.trainer import Trainer
+from tests.run.runs import small_run
+
+
+def fail_at(monkeypatch, kind, method, when, message):
+    original = getattr(kind, method)
+
+    def failing(self, *arguments):
+        if when(*arguments):
+            raise strop.RunError(message)
+        return original(self, *arguments)
+
+    monkeypatch.setattr(kind, method, failing)
+
+
+def test_a_save_that_fails_does_not_hide_why_the_run_was_ending(tiny, tmp_path, monkeypatch, capsys):
+    fail_at(monkeypatch, Engine, "update", lambda weights: weights.version == 1, "The sampler died.")
+    fail_at(monkeypatch, Trainer, "save", lambda folder: True, "The disk is full.")
+    with pytest.raises(strop.RunError, match="The sampler died"):
+        strop.rl(small_run(tmp_path, tiny()))
+    assert "Step 1 could not be saved. The disk is full." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("method", "place"), [("add_traces", 1), ("add_metrics", 0)])
+def test_a_step_that_could_not_be_logged_is_not_saved(tiny, tmp_path, monkeypatch, method, place):
+    fail_at(monkeypatch, RunDirectory, method, lambda *arguments: arguments[place] == 4, "The disk is full.")
+    with pytest.raises(strop.RunError, match="The disk is full"):
+        strop.rl(small_run(tmp_path, tiny()))
+    assert [folder.name for folder in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
