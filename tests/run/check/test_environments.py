@@ -19,11 +19,12 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 TASKS = [Task(f"Double {n}. Reply with the number only.", str(2 * n)) for n in range(100, 160)]
 SMALL = {"count": 60, "eval_count": 20}
 PROBLEMS = {"path": str(EXAMPLES / "problems.csv")}
+EXTRAS = {"strop.envs.reasoning_gym_tasks:load": "reasoning_gym", "strop.envs.textarena_games:load": "textarena"}
 OFFLINE = {
     **dict.fromkeys(["json-extract", "reverse-text", "unscramble", "ascii-tree", "pydantic-adherence"], SMALL),
-    **dict.fromkeys(["alphabet-sort", "reasoning-gym", "textarena", str(EXAMPLES / "lookup.py")], SMALL),
-    **dict.fromkeys(["math", "calculator"], PROBLEMS),
-    "wordle": {},
+    **dict.fromkeys(["strop.envs.alphabet_sort:load", str(EXAMPLES / "lookup.py"), *EXTRAS], SMALL),
+    **dict.fromkeys(["math", "strop.envs.calculator:load"], PROBLEMS),
+    "strop.envs.wordle:load": {},
 }
 
 
@@ -59,8 +60,8 @@ def last_number(trace):
 
 @pytest.mark.parametrize("name", OFFLINE, ids=lambda name: Path(name).name)
 def test_a_built_in_environment_passes_or_its_known_weaknesses_are_named(name):
-    if name in ("reasoning-gym", "textarena") and not find_spec(name.replace("-", "_")):
-        pytest.skip(f"the extra {name} is not installed")
+    if name in EXTRAS and not find_spec(EXTRAS[name]):
+        pytest.skip(f"{EXTRAS[name]} is not installed")
     found = report({"name": name, **OFFLINE[name]})
     assert not found.problems, str(found)
     assert {(name, each.kind) for each in found.findings if each.known} == {key for key in KNOWN if key[0] == name}
@@ -143,6 +144,10 @@ def test_a_game_is_played_with_a_gold_reply_for_each_turn():
     assert problems(Env(games("ready"), rollout=play, rewards=[won])) == {}
     assert set(problems(Env(games("steady"), rollout=play, rewards=[won]))) == {"gold"}
     assert "empty" in problems(Env(games("ready"), rollout=play, rewards=[lambda trace: not exact(trace)]))
+
+
+def test_a_guessed_reply_that_earns_a_part_is_not_taken_for_the_gold():
+    assert "gold: Not tried" in str(report({"name": "strop.envs.alphabet_sort:load", **SMALL}))
 
 
 def test_slow_rewards_get_only_their_share_of_the_time(monkeypatch):

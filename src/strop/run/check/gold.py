@@ -19,7 +19,7 @@ TAG = re.compile(r"<([A-Za-z]\w{0,60})>")
 
 @dataclass
 class Golds:
-    """What the ideal replies earned. `passed` has the tasks in the order in which they were tried."""
+    """What the ideal replies earned. `is_guess` says that no form was found, so that failures mean nothing."""
 
     form: Form
     passed: list[Trace] = field(default_factory=list)
@@ -53,7 +53,8 @@ async def try_golds(probe: Probe, tasks: Sequence[Task]) -> Golds | None:
     for trace in traces:
         if (fails := await _fails(probe, golds.form, trace, tasks, full)) is not None:
             (golds.failed if fails else golds.passed).append(trace)
-    golds.is_guess = len(golds.failed) > len(golds.passed) and not _reply_is_plain(probe, tasks[0])
+    short = sum((trace.reward or 0.0) < min(1.0, top_weight(probe)) - 1e-9 for trace in traces)
+    golds.is_guess = 2 * short > len(traces) and not _reply_is_plain(probe, tasks[0])
     return golds
 
 

@@ -1,5 +1,6 @@
 """What plays an evaluation's rollouts: a model in this process, or an endpoint."""
 
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -10,6 +11,8 @@ from strop.envs.env import Env, run_rollout
 from strop.inference.endpoint import Endpoint
 from strop.inference.text_chat import TextChat
 from strop.run.settings import Config
+
+log = logging.getLogger("strop")
 
 Play = Callable[[str, Env, Task, int], Awaitable[Trace]]
 """One scored rollout, from an environment's name, the environment, a task and a seed."""
@@ -32,6 +35,8 @@ async def model_player(config: Config) -> AsyncIterator[Play]:
     from strop.model.files import load_model, load_tokenizer, locate
     from strop.run.player import playing
 
+    if config.inference.backend == "vllm":
+        log.info("This uses the embedded engine. For vLLM, start `strop inference` and set inference.urls.")
     keep_freed_memory()
     device, folder = choose_device(config.device), locate(config.model)
     template = Template(load_tokenizer(folder))
