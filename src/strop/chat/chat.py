@@ -2,12 +2,15 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, SupportsFloat
 
 from strop.chat.calls import ToolSchemas
 from strop.chat.echoes import Echoes
+from strop.chat.reading import WHOLE, Reading
 from strop.chat.template import Template, Variables
 from strop.chat.turn import Turn, build_context
 from strop.core.errors import PromptTooLong, RewardError, RolloutError, UsageError
@@ -29,19 +32,26 @@ class Tools(Protocol):
         """A tool's message for each call in the assistant's."""
 
 
+# Serves a chat over HTTP for as long as the context is open, and gives its base URL.
+Host = Callable[["Chat"], AbstractAsyncContextManager[str]]
+
+
 class Chat:
     """One rollout's conversation with the model. Everything said is recorded in `trace`.
 
     `tools` and `max_turns` are the environment's, and are set when its rollout starts.
     """
 
-    def __init__(self, task: Task, sampler: Sampler, template: Template, params: SamplingParams) -> None:
+    def __init__(
+        self, task: Task, sampler: Sampler, template: Template, params: SamplingParams, host: Host | None = None
+    ) -> None:
         self.trace = Trace(task, max_tokens=params.max_tokens)
         self.tools: Tools | None = None
         self.max_turns: int | None = None
         self._sampler = sampler
         self._template = template
         self._params = params
+        self._host = host
         self._echoes = Echoes()
         self._requests = 0
 
@@ -65,16 +75,22 @@ class Chat:
         tools: ToolSchemas | None = None,
         params: SamplingParams | None = None,
         variables: Variables | None = None,
+        *,
+        must_call: Sequence[str] = (),
+        reading: Reading = WHOLE,
     ) -> Turn:
         """Sample one reply to a whole history, and run no tool. Calls may overlap.
 
         The model's earlier replies keep their sampled ids, and the trace forks where the history differs.
         `params` can end the reply sooner and ask for `top_logprobs`. The distribution and the seed stay the
         run's, because the trainer must be able to compute the same log-probabilities.
+        With `must_call`, the reply is given the start of a call to one of those tools, which is not trained.
         """
         self._check_turns()
         history, turns = self._echoes.restore(copy.deepcopy(as_messages(messages)))
         context = build_context(self._template, history, turns, tools or (), variables)
+        given_ids, opening = context.token_ids, self._template.call_opening(must_call, tools, variables)
+        context = replace(context, token_ids=given_ids + opening, opening=len(opening))
         number, self._requests = self._requests, self._requests + 1
         try:
             completion = await self._sampler.sample(context.token_ids, self._turn_params(number, params))
@@ -82,12 +98,25 @@ class Chat:
             self.trace.truncated |= bool(self.trace.nodes)
             raise
         # Nothing below waits, so overlapping calls record their turns one after the other.
-        turn = Turn(number, context, completion, self._template.parse(completion.token_ids, context.token_ids, tools))
-        node = Node.of(None, turn.reply.message, sampled=completion)
-        self.trace.add(replace(node, parent=self.trace.graft(history, context.token_ids)))
+        parse = partial(self._template.parse, opening + completion.token_ids, given_ids, tools)
+        reply = parse(reading)
+        turn = Turn(
+            number, context, completion, reply, bool(reading.stop) and reply != parse(replace(reading, stop=()))
+        )
+        node = Node.of(None, reply.message, opening, completion)
+        self.trace.add(replace(node, parent=self.trace.graft(history, given_ids)))
         self.trace.truncated |= completion.finish_reason == "length"
         self._echoes.remember(turn)
         return turn
+
+    def base_url(self) -> AbstractAsyncContextManager[str]:
+        """`async with chat.base_url() as url:` gives this rollout an OpenAI-compatible API of its own, on loopback.
+
+        Each request to it is a `complete`. The run's own event loop serves it, so a client must not block that loop.
+        """
+        if self._host is None:
+            raise UsageError("chat.base_url() works only in a rollout that strop plays, as in strop rl or strop eval.")
+        return self._host(self)
 
     def reward(self, value: SupportsFloat) -> None:
         """Reward the latest reply. The sum over an episode's replies is added to its reward, as `turns`."""

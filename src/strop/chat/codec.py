@@ -59,6 +59,13 @@ class Codec:
         """Marked text as a reader sees it: without special tokens, other than those around a thought."""
         return unmarked(self._hidden.sub("", text))
 
+    @cached_property
+    def revealing(self) -> "Codec":
+        """This codec for a reader who wants to see special tokens too."""
+        codec = copy.copy(self)
+        codec._hidden = re.compile(_any_of(()))
+        return codec
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """The marked text that the ids spell."""
         return "".join(

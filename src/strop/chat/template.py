@@ -9,6 +9,7 @@ from strop.chat.calls import ToolSchemas, arguments_of
 from strop.chat.codec import Codec
 from strop.chat.dialect import THOUGHT_KEYS, Dialect, add_tool_support, dialect_of
 from strop.chat.formats import HERMES
+from strop.chat.reading import WHOLE, Reading, shared_start
 from strop.chat.reply import Reply, read_reply, split_thought
 from strop.core.errors import UsageError
 from strop.core.message import Message
@@ -49,12 +50,43 @@ class Template:
         return self.codec.encode(self.render(messages, tools, variables))
 
     def parse(
-        self, token_ids: Sequence[int], prompt_ids: Sequence[int] = (), tools: ToolSchemas | None = None
+        self,
+        token_ids: Sequence[int],
+        prompt_ids: Sequence[int] = (),
+        tools: ToolSchemas | None = None,
+        reading: Reading = WHOLE,
     ) -> Reply:
         """The reply that sampled ids spell. The prompt says whether they start inside a thought."""
-        text = self.codec.decode(token_ids[:-1] if self.end_token(token_ids) else token_ids)
-        prompt = self.codec.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:])
-        return read_reply(text, prompt, tools or (), self.form, self.codec)
+        codec = self.codec.revealing if reading.keep_special else self.codec
+        text = codec.decode(token_ids[:-1]) if self.end_token(token_ids) else reading.text(token_ids, codec.decode)
+        return read_reply(text, self.prompt_tail(prompt_ids), tools or (), self.form, codec)
+
+    def prompt_tail(self, prompt_ids: Sequence[int]) -> str:
+        return self.codec.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:])
+
+    def call_opening(
+        self, names: Sequence[str], tools: ToolSchemas | None, variables: Variables | None = None
+    ) -> list[int]:
+        """The ids with which every call to one of these tools starts. A reply that is given them is such a call."""
+        if not names:
+            return []
+        question = Message(role="user", content="?")
+        prompt = self.render([question], tools, variables)
+        calls = [
+            {"id": digit * 9, "function": {"name": name, "arguments": arguments}}
+            for name in (min(names), max(names))
+            for digit, arguments in (("0", {}), ("1", {"a": 1}))
+        ]
+        turns = [[question, Message(role="assistant", tool_calls=[call])] for call in calls]
+        shared = shared_start([self.render(turn, tools, variables, generation_prompt=False) for turn in turns])
+        # Tokenizers join punctuation and spaces to what follows, so the model is left to write the last of them.
+        opening = shared.removeprefix(prompt).rstrip(' {"')
+        if (
+            not shared.startswith(prompt)
+            or not read_reply(opening, prompt, tools or (), self.form, self.codec).tool_calls
+        ):
+            raise UsageError('A call cannot be forced in this model\'s format. Set tool_choice to "auto".')
+        return self.codec.encode_after(self.codec.encode(prompt)[-1], opening)
 
     def end_token(self, token_ids: Sequence[int]) -> str:
         """The control token with which a reply ended its turn, or "" if it was cut off."""
@@ -66,6 +98,7 @@ class Template:
         messages: Sequence[Mapping[str, Any]],
         tools: ToolSchemas | None = None,
         variables: Variables | None = None,
+        generation_prompt: bool = True,
     ) -> str:
         """The prompt as marked text (see `codec`), in which only the template's own tokens are control tokens."""
         if not messages:
@@ -82,7 +115,7 @@ class Template:
             text = self.tokenizer.apply_chat_template(
                 [self._shaped(Message(message)) for message in messages],
                 tools=self.codec.marked(tools) or None,
-                add_generation_prompt=True,
+                add_generation_prompt=generation_prompt,
                 tokenize=False,
                 **self.codec.marked(variables),
             )

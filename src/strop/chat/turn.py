@@ -21,6 +21,7 @@ class Context:
     """What the model is given for one turn. `turns` are its own earlier replies, by their place in `messages`.
 
     `text` is what the template rendered, with a slot in place of the content of each of those replies.
+    The last `opening` of the ids are not in it: they start the reply with a call.
     """
 
     messages: Sequence[Message]
@@ -28,16 +29,21 @@ class Context:
     tools: ToolSchemas
     text: str
     token_ids: list[int]
+    opening: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    """One request to the sampler, and what came of it. `number` counts a chat's requests from 0."""
+    """One request to the sampler, and what came of it. `number` counts a chat's requests from 0.
+
+    A reply is `clipped` if it leaves out the end of what was sampled, as it does a stop string.
+    """
 
     number: int
     context: Context
     completion: Completion
     reply: Reply
+    clipped: bool = False
 
     @property
     def slot(self) -> str:
@@ -77,7 +83,7 @@ def _text_after(turn: Turn, text: str, template: Template) -> str | None:
 
     Spacing and the spelling of a call's arguments are no rewrite: there the model's own tokens stand.
     """
-    if not text.startswith(turn.context.text):
+    if turn.clipped or not text.startswith(turn.context.text):
         return None
     text = text.removeprefix(turn.context.text)
     if end := template.end_token(turn.completion.token_ids):

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, replace
 
-from strop.chat.chat import Chat
+from strop.chat.chat import Chat, Host
 from strop.chat.template import Template
 from strop.core.sampler import Sampler, SamplingParams, derive_seed
 from strop.core.task import Task
@@ -17,9 +17,10 @@ class Player:
     template: Template
     params: SamplingParams
     timeout_seconds: float
+    host: Host | None = None
 
     async def group(self, name: str, env: Env, task: Task, size: int, seed: int) -> Group:
         """`size` scored rollouts, each with a seed of its own."""
         params = [replace(self.params, seed=derive_seed(seed, index)) for index in range(size)]
-        chats = [Chat(task, self.sampler, self.template, seeded) for seeded in params]
+        chats = [Chat(task, self.sampler, self.template, seeded, self.host) for seeded in params]
         return Group(name, await asyncio.gather(*(run_rollout(env, chat, self.timeout_seconds) for chat in chats)))

@@ -1,8 +1,9 @@
 """The player that the settings describe."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
+from strop.chat.chat import Chat
 from strop.chat.template import Template
 from strop.core.sampler import Sampler
 from strop.orchestrator.player import Player
@@ -11,4 +12,18 @@ from strop.run.settings import Config
 
 @asynccontextmanager
 async def playing(config: Config, sampler: Sampler, template: Template) -> AsyncIterator[Player]:
-    yield Player(sampler, template, config.rollout.sampling(), config.rollout.timeout_seconds)
+    gateway = None
+
+    @asynccontextmanager
+    async def host(chat: Chat) -> AsyncIterator[str]:
+        from strop.server.gateway import Gateway  # most runs never ask for a URL, and need no web framework
+
+        nonlocal gateway
+        if gateway is None:
+            gateway = Gateway(config.model, template, sampler.context_tokens)
+            stack.push_async_callback(gateway.close)
+        async with gateway.host(chat) as url:
+            yield url
+
+    async with AsyncExitStack() as stack:
+        yield Player(sampler, template, config.rollout.sampling(), config.rollout.timeout_seconds, host)

@@ -1,0 +1,1 @@
+"""The OpenAI- and vLLM-compatible HTTP API."""

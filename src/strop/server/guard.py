@@ -1,0 +1,118 @@
+"""What every request must pass before it reaches a route, and its end when the client leaves."""
+
+import asyncio
+import hmac
+import json
+import re
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import NoReturn
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from strop.server.errors import ApiError, busy
+from strop.server.settings import ServerSettings
+
+MAX_DEPTH = 64
+BODY_SECONDS = 60
+FULL_BODIES = 32  # the bodies that are held at once may add up to this many of the largest size
+
+_LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+
+
+class Guard:
+    """ASGI middleware. Requests for the paths in `queued` count towards `max_requests`; the others always get in."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, queued: Collection[str] = ()) -> None:
+        self._app, self._settings, self._queued = app, settings, queued
+        self._max_bytes = int(settings.max_body_mib * 2**20)
+        self._requests = self._bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as held:
+            try:
+                self._authorise(scope["path"], Headers(scope=scope))
+                if scope["path"] in self._queued:
+                    self._hold(held, requests=1)
+                body = await self._read(Request(scope, receive), held)
+            except ApiError as error:
+                await error.response()(scope, receive, send)
+            except ClientDisconnect:
+                pass
+            else:
+                MutableHeaders(scope=scope)["content-type"] = "application/json"  # curl -d says otherwise
+                await self._while_connected(scope, body, receive, send)
+
+    def _authorise(self, path: str, headers: Headers) -> None:
+        if path == "/health":
+            return
+        if key := self._settings.api_key:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), key.encode()):
+                message = 'The API key is missing or wrong. Send it as "Authorization: Bearer KEY".'
+                raise ApiError(401, message, **{"WWW-Authenticate": "Bearer"})
+        elif "origin" in headers and not _LOCAL_ORIGIN.fullmatch(headers["origin"]):
+            # Any page that the user visits can have the browser post to loopback.
+            raise ApiError(403, "A web page from another host may call this server only if server.api_key is set.")
+
+    def _hold(self, held: ExitStack, requests: int = 0, size: int = 0) -> None:
+        def count(sign: int) -> None:
+            self._requests += sign * requests
+            self._bytes += sign * size
+
+        too_many = self._requests + requests > self._settings.max_requests
+        if too_many or self._bytes + size > FULL_BODIES * self._max_bytes:
+            raise busy()
+        count(1)
+        held.callback(count, -1)
+
+    async def _read(self, request: Request, held: ExitStack) -> bytes:
+        body, declared = bytearray(), int(request.headers.get("content-length", 0))
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    if max(declared, len(body) + len(chunk)) > self._max_bytes:
+                        limit = f"{self._settings.max_body_mib:g} MiB"
+                        raise ApiError(413, f"The body is over {limit}. Send less, or raise server.max_body_mib.")
+                    if request.scope["path"] in self._queued:
+                        self._hold(held, size=len(chunk))
+                    body += chunk
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+        if body:
+            _check_json(body)
+        return bytes(body)
+
+    async def _while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, replay.get, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, the only message left is the disconnection
+        try:
+            await asyncio.wait([route, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            route.cancel()
+            await asyncio.wait([route])
+        if not route.cancelled():
+            route.result()
+
+
+def _check_json(body: bytearray) -> None:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a number")
+
+    too_deep = ApiError(400, f"The body is nested more than {MAX_DEPTH} levels deep.")
+    try:
+        level = [[json.loads(body, parse_constant=refuse)]]
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise too_deep from None
+    for _ in range(MAX_DEPTH + 1):
+        nested = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in nested for item in items if isinstance(item, dict | list)]  # type: ignore[misc]
+    if level:
+        raise too_deep

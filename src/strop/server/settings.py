@@ -1,0 +1,18 @@
+"""The `[server]` table."""
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from strop.core.settings import Settings
+
+
+class ServerSettings(Settings):
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    """0 takes any free port."""
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    """Every route but /health needs it. By default the environment variable STROP_API_KEY."""
+    allow_no_key: bool = False
+    """Serve beyond loopback without a key: whoever reaches the port can use the model and replace its weights."""
+    max_requests: PositiveInt = 1024
+    """Requests that run or wait, each counted once for every reply that it asks for. Others get status 429."""
+    max_body_mib: PositiveFloat = 8.0
