@@ -54,12 +54,10 @@ def found(trace: strop.Trace) -> float:
 
 
 def answer(trace: strop.Trace) -> float:
-    """1 for the fact alone, and less among other words. With any other fact it is a hedge, and earns 0."""
+    """1 for stating the fact that was asked for. With any other fact beside it, it is a hedge and earns 0."""
     said, wanted = words(trace.reply), words(trace.task.answer)
     facts = {word for word in said if word.isdigit()} | (said & words(" ".join(FACTS["job"] + FACTS["city"])))
-    if not found(trace) or facts != wanted:
-        return 0.0
-    return 0.25 + 0.75 / len(said)
+    return found(trace) * (facts == wanted)
 
 
 def words(text: str) -> set[str]:

@@ -10,6 +10,6 @@ def test_only_the_fact_from_the_directory_is_rewarded():
     task = env.tasks[0]
     name, fact = task.info["name"], task.answer
     assert play(env, [name, fact]).reward == 1
-    assert play(env, [name, f"It is {fact}."]).reward == 0.5
+    assert play(env, [name, f"It is {fact}."]).reward == 1
     assert play(env, [name, " ".join(task.info["facts"].values())]).reward == 0
     assert play(env, [fact, fact]).reward == 0

@@ -126,7 +126,9 @@ class Decoder(Model):
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         angles = positions[:, None] * self.frequencies
         cos, sin = angles.cos() * self.rope_scale, angles.sin() * self.rope_scale
-        x = kernels.embed(tokens, self.model.embed_tokens.weight).float()  # the residual stream is float32 in any precision
+        x = kernels.embed(
+            tokens, self.model.embed_tokens.weight
+        ).float()  # the residual stream is float32 in any precision
         for layer in self.model.layers:
             x = layer(x, cos, sin, attend)
         return self.model.norm(x)

@@ -50,6 +50,9 @@ class Optimizer:
             eps=settings.eps,
             fused=True,
         )
+        for master in self.masters.values():  # now and not in the first step, so that too little memory shows at once
+            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[master] = {"step": torch.zeros((), device=master.device), **moments}
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -76,23 +79,19 @@ class Optimizer:
         return {
             f"{key}/{name}": value.detach()
             for name, master in self.masters.items()
-            for key, value in {"weight": master, **self._adamw.state.get(master, {})}.items()
+            for key, value in {"weight": master, **self._adamw.state[master]}.items()
         }
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Sequence[Tensor]]) -> None:
-        """Forget all else, and take what `state` gave. Each tensor comes as the pieces that ranks held of it."""
+        """Take what `state` gave. Each tensor comes as the pieces that ranks held of it."""
         stored = {label.removeprefix("weight/") for label in state if label.startswith("weight/")}
         if differing := stored ^ self.masters.keys():
             raise ValueError(f"it is of another model, as only one of them has {min(differing)}")
-        self._adamw.state.clear()
         for label, pieces in state.items():
             key, name = label.split("/", 1)
-            target = master = self.masters[name]
-            if key != "weight":
-                target = torch.zeros((), device=master.device) if key == "step" else torch.empty_like(master)
-                self._adamw.state[master][key] = target
-            fill(target, pieces)
+            master = self.masters[name]
+            fill(master if key == "weight" else self._adamw.state[master][key], pieces)
         self._refresh()
 
     def _refresh(self) -> None:
