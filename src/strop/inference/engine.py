@@ -42,6 +42,8 @@ class Engine:
         self._decode = lambda token_ids: str(tokenizer.decode(token_ids))
         self._loop: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # new weights go in between two passes
+        self._awake = asyncio.Event()
+        self._awake.set()
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Completion:
         async with aclosing(self.stream(prompt_ids, params)) as growing:
@@ -60,7 +62,7 @@ class Engine:
                 request.changed.clear()
                 if request.error:
                     raise request.error
-                finished = request.completion.finish_reason is not None
+                finished = request.aborted or request.completion.finish_reason is not None
                 yield request.completion
         finally:
             if not request.completion.finish_reason:
@@ -72,6 +74,30 @@ class Engine:
             await compute(partial(self._copy, weights))
             self.version = weights.version
             self._forget()
+
+    async def pause(self) -> None:
+        """Finish the pass that is running, and start no other until `resume`."""
+        async with self._turn:
+            self._awake.clear()
+
+    def resume(self) -> None:
+        self._awake.set()
+
+    def abort(self) -> None:
+        """End every stream where it stands, without a finish reason."""
+        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+            request.aborted = True
+            request.changed.set()
+            self.scheduler.remove(request)
+
+    def statistics(self) -> dict[str, int]:
+        tree = self.scheduler.tree
+        return {
+            "running": len(self.scheduler.running),
+            "slots": tree.capacity,
+            "slots_used": tree.capacity - tree.free,
+            "computed_tokens": self.computed_tokens,
+        }
 
     def _room_after(self, prompt_ids: Sequence[int]) -> int:
         if len(prompt_ids) >= self.context_tokens:
@@ -86,6 +112,7 @@ class Engine:
 
     async def _run(self) -> None:
         while await self._settle():
+            await self._awake.wait()
             async with self._turn:
                 try:
                     await self._step()
@@ -103,6 +130,8 @@ class Engine:
         return len(self.scheduler)
 
     async def _step(self) -> None:
+        if not self._awake.is_set():  # a pause took its turn first
+            return
         plan = self.scheduler.plan()
         if not plan.tokens:
             return

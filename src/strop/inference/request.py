@@ -24,6 +24,7 @@ class Request:
         self.random = random.Random(params.seed)
         self.completion = Completion()
         self.error: Exception | None = None
+        self.aborted = False
         self.changed = asyncio.Event()
 
     def append(self, token: int, logprob: float, top: dict[int, float], version: int, decode: Decode) -> None:

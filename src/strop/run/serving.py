@@ -1,0 +1,61 @@
+"""`strop inference`: take the port, load the model, then serve until a signal comes."""
+
+import asyncio
+import logging
+import os
+import socket
+from functools import partial
+
+from strop.chat.template import Template
+from strop.core.errors import UsageError
+from strop.run.config import Source, resolve
+from strop.run.display import showing
+from strop.run.interruption import run_interruptibly
+from strop.run.settings import Config
+from strop.server.app import build_app
+from strop.server.listener import Listener, bind
+from strop.server.service import Service
+
+log = logging.getLogger("strop")
+
+
+def serve(source: Source) -> None:
+    config, _ = resolve(source)
+    if config.inference.backend != "embedded":
+        raise UsageError(
+            f'strop inference serves strop\'s own engine, and inference.backend is "{config.inference.backend}". '
+            "Add inference.backend=embedded to the command."
+        )
+    key = config.server.api_key or os.environ.get("STROP_API_KEY", "").strip() or None
+    config = config.model_copy(update={"server": config.server.model_copy(update={"api_key": key})})
+    with bind(config.server) as listening, showing("request"):
+        run_interruptibly(_serve(config, load_service(config), listening), announce=False)
+
+
+def load_service(config: Config) -> Service:
+    # torch takes seconds to import, so every quick check comes first.
+    from strop.inference.engine import Engine
+    from strop.model.device import choose_device, compute, compute_dtype, keep_freed_memory
+    from strop.model.files import load_model, load_tokenizer, locate
+    from strop.run.reloading import read_weights
+
+    keep_freed_memory()
+    device, folder = choose_device(config.device), locate(config.model)
+    template, model = Template(load_tokenizer(folder)), load_model(folder, device, compute_dtype(device, config.dtype))
+    engine = Engine(model, template.tokenizer, config.inference)
+    return Service(
+        config.model,
+        engine,
+        template,
+        lambda weights: compute(partial(read_weights, weights, model)),
+        config.server.max_requests,
+    )
+
+
+async def _serve(config: Config, service: Service, listening: socket.socket) -> None:
+    listener = Listener(build_app(service, config.server), listening)
+    log.info("Serving %s at %s/v1. The routes are described at %s/docs.", config.model, listener.url, listener.url)
+    try:
+        await asyncio.shield(listener.task)
+    finally:
+        await listener.close()

@@ -1,0 +1,123 @@
+"""The bodies of responses, as the OpenAPI page shows them."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from strop.server.requests import ToolCall
+
+Finish = Literal["stop", "length", "tool_calls", "abort"]
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class VersionSpan(TypedDict):
+    """Tokens `start` to `end` (exclusive) of the reply came from the weights with this version."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Candidate(TypedDict):
+    token: str
+    token_id: int
+    logprob: float
+    bytes: list[int]
+
+
+class SampledToken(Candidate):
+    top_logprobs: list[Candidate]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[SampledToken]
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+
+
+class _Choice(TypedDict):
+    index: int
+    finish_reason: Finish
+    token_ids: list[int] | None
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class CompletionChoice(_Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+    prompt_token_ids: list[int] | None
+    weight_versions: list[VersionSpan]
+
+
+class GenerateChoice(_Choice):
+    logprobs: ChatLogprobs | None
+    weight_versions: list[VersionSpan]
+
+
+class _Response(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class ChatResponse(_Response):
+    choices: list[ChatChoice]
+    prompt_token_ids: list[int] | None
+
+
+class CompletionResponse(_Response):
+    choices: list[CompletionChoice]
+
+
+class GenerateResponse(TypedDict):
+    request_id: str
+    model: str
+    choices: list[GenerateChoice]
+    prompt_token_ids: list[int]
+    usage: Usage
+
+
+class Tokens(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class Problem(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorResponse(TypedDict):
+    error: Problem
+
+
+def whole_or_streamed(model: type) -> dict[int | str, dict[str, Any]]:
+    description = "The replies. With `stream`, events that each hold what is new in one of them, then `[DONE]`."
+    return {200: {"model": model, "description": description, "content": {"text/event-stream": {}}}}

@@ -1,0 +1,70 @@
+"""vLLM's routes for new weights."""
+
+from pathlib import Path
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from strop.server.errors import ApiError
+from strop.server.requests import Body
+from strop.server.service import PauseMode, Service
+
+
+class ReloadArguments(Body):
+    weights_path: str = Field(min_length=1, max_length=4096)
+    """A folder on the server's machine, with safetensors files that hold every weight under its Hugging Face name."""
+
+
+class Reload(Body):
+    method: Literal["reload_weights"]
+    kwargs: ReloadArguments
+
+
+class NewVersion(Body):
+    new_version: str = Field(max_length=256, coerce_numbers_to_str=True)
+
+
+def weight_routes(service: Service) -> APIRouter:
+    router = APIRouter(tags=["Weights"])
+
+    @router.post("/pause")
+    async def pause(mode: PauseMode = "abort", clear_cache: bool = True) -> dict[str, str]:
+        """Hold new requests. Those in flight are ended (`abort`), finished (`wait`) or frozen (`keep`).
+
+        `clear_cache` makes no difference: new weights always empty the cache.
+        """
+        await service.pause(mode)
+        return {"status": "paused"}
+
+    @router.post("/resume")
+    async def resume() -> dict[str, str]:
+        service.resume()
+        return {"status": "resumed"}
+
+    @router.get("/is_paused")
+    async def is_paused() -> dict[str, bool]:
+        return {"is_paused": service.paused}
+
+    @router.post("/collective_rpc")
+    async def reload_weights(body: Reload) -> dict[str, list[None]]:
+        """Replace the weights. If the new ones cannot be used, the old ones stay."""
+        await service.reload(Path(body.kwargs.weights_path))
+        return {"results": [None]}
+
+    @router.post("/update_weight_version")
+    async def update_weight_version(body: NewVersion) -> dict[str, bool | str]:
+        """Set the version that tokens carry from now on."""
+        await service.set_version(body.new_version)
+        return {"success": True, "new_version": body.new_version}
+
+    @router.get("/weight_info")
+    async def weight_info() -> dict[str, str]:
+        return {"weight_version": service.version}
+
+    @router.post("/v1/load_lora_adapter")
+    async def load_lora_adapter() -> None:
+        """Always refused."""
+        raise ApiError(400, "This server cannot load adapters. Merge it into the model, and use /collective_rpc.")
+
+    return router

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from strop.chat.reading import Reading
+from strop.chat.template import Template
+from strop.core.sampler import Completion
+from strop.server.drafts import Draft
+from strop.server.text import chat_reply, plain_text
+from tests.chat.scripted import letters, tokenizer_for
+from tests.server.served import ADD, HI
+
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+
+
+def drafts(prompt_ids, token_ids):
+    growing = [Draft(prompt_ids, Completion(token_ids[:end])) for end in range(1, len(token_ids))]
+    return growing, Draft(prompt_ids, Completion(token_ids, finish_reason="stop"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "thought", "content"),
+    [
+        ("smollm2", f"Né 日本 < 🙂\n{CALL}\n{CALL}<|im_end|>", None, "Né 日本 < 🙂"),
+        ("qwen3", f"<think>\nHm </thin\n</think>\n\nSo <tool\n{CALL}<|im_end|>", "Hm </thin", "So <tool"),
+        ("llama3_1", '{"name": "add", "parameters": {"a": 1}}<|eot_id|>', None, ""),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant to=functions.add<|channel|>commentary json"
+            '<|message|>{"a": 1}<|call|>',
+            "Hm",
+            "",
+        ),
+    ],
+)
+def test_a_growing_reply_shows_only_what_the_whole_one_does(name, text, thought, content):
+    template = Template(tokenizer_for(name))
+    growing, whole = drafts(template.prompt_ids(HI, [ADD]), template.tokenizer.encode(text, add_special_tokens=False))
+    final = chat_reply(whole, template, Reading(), [ADD])
+    assert (final.thought, final.content) == (thought, content)
+    assert json.loads(final.tool_calls[0]["function"]["arguments"]) == {"a": 1}
+    for draft in growing:
+        reply = chat_reply(draft, template, Reading(), [ADD])
+        assert content.startswith(reply.content)
+        assert (thought or "").startswith(reply.thought or "")
+    assert (reply.thought, reply.content) == (thought, content)
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(False, "é ST 日"), (True, "é ST 日STOP")])
+def test_no_part_of_a_stop_string_or_a_character_is_sent_early(keep, expected):
+    template, reading = Template(tokenizer_for("smollm2")), Reading(("STOP",), keep)
+    growing, whole = drafts([5], letters(template.tokenizer, "é ST 日STOP"))
+    texts = [plain_text(draft, template, reading, ()) for draft in growing]
+    assert plain_text(whole, template, reading, ()) == expected
+    assert all("é ST 日".startswith(text) for text in texts)
+    assert texts[-1] == "é ST 日"
