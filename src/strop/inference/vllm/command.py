@@ -40,6 +40,7 @@ def serve_command(
     ]
     if on_cpu:  # it would take most of the memory, and compile for minutes
         arguments += [f"--kv-cache-memory-bytes={int(settings.cache_gib * 2**30)}", "--enforce-eager"]
+        arguments.append("--worker-cls=strop_cpu_worker.Worker")
     elif settings.vllm.gpu_memory_share:
         arguments.append(f"--gpu-memory-utilization={settings.vllm.gpu_memory_share}")
     return Command([*arguments, *settings.vllm.args], _environment(Path(program[0]).parent, api_key))

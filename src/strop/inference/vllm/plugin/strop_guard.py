@@ -1,6 +1,6 @@
 """Middleware that runs inside vLLM, whose own key leaves the routes that pause it and replace its weights open.
 
-This folder is put on vLLM's PYTHONPATH, so it holds nothing else, and imports only the standard library.
+This folder is put on vLLM's PYTHONPATH, where strop may not be installed, so nothing in it imports strop.
 """
 
 import json
