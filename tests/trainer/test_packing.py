@@ -1,7 +1,9 @@
+from itertools import combinations, pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strop.trainer.packing import pack
+from strop.trainer.packing import pack, share_out
 from tests.tiny import sample_of
 
 ids = st.lists(st.sampled_from([1, 2, 256, 70_000]), min_size=1, max_size=6)
@@ -31,3 +33,16 @@ def test_each_target_is_predicted_from_its_own_prefix_which_runs_once(samples, m
 def test_cuts_fall_between_groups_where_they_can():
     samples = [sample_of([group] * 100, [reply] * 11) for group in range(3) for reply in range(4)]
     assert [len(packed.tokens) for packed in pack(samples, 260)] == [140, 140, 140]
+
+
+@given(samples, st.integers(1, 4))
+def test_no_other_cuts_give_the_busiest_rank_fewer_rows(samples, ranks):
+    def rows(share):
+        return len({tuple(sample.token_ids[:end]) for sample in share for end in range(1, len(sample.token_ids))})
+
+    shares = share_out(samples, ranks)
+    ordered = [sample for share in shares for sample in share]
+    assert (len(shares), sorted(map(id, ordered))) == (ranks, sorted(map(id, samples)))
+    others = combinations(range(1, len(ordered)), min(ranks, len(ordered)) - 1)
+    best = min(max(rows(ordered[start:end]) for start, end in pairwise([0, *cuts, None])) for cuts in others)
+    assert max(map(rows, shares)) == best

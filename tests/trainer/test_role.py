@@ -16,7 +16,6 @@ from strop.core.batch import Batch
 from strop.core.errors import RunError, UsageError
 from strop.model.files import load_tokenizer
 from strop.run.learner import build_trainer, open_learner
-from strop.run.trainer.role import serve
 from strop.run.trainer.role import trainer as run_role
 from strop.trainer.optimizer import Optimizer
 from strop.trainer.publisher import Publisher
@@ -199,16 +198,12 @@ def test_a_model_that_cannot_be_loaded_is_the_same_error_on_both_sides(settings,
     asyncio.run(scenario())
 
 
-def test_a_trainer_that_dies_while_the_orchestrator_samples_is_named(settings, monkeypatch):
-    monkeypatch.setattr("strop.transport.peer.DEATH_SECONDS", 0.5)
-
+def test_a_fresh_trainer_takes_no_step_until_it_is_told_where_to_start(settings):
     async def scenario():
-        role = asyncio.create_task(serve(config_of(settings)))
-        async with open_learner(config_of(settings)):
-            role.cancel()
-            await asyncio.sleep(60)
+        async with serving(settings), open_learner(config_of(settings)) as (learner, _):
+            await learner.step(forest())
 
-    with pytest.raises(RunError, match=r"The trainer at .* has died"):
+    with pytest.raises(RunError, match="was restarted"):
         asyncio.run(scenario())
 
 

@@ -158,3 +158,10 @@ def test_no_signal_and_no_finite_gradient_leave_the_weights_alone(tiny, batch):
 def test_the_rate_warms_up_and_decays(decay, rates):
     settings = OptimizerSettings(lr=4, min_lr=1, warmup_steps=2, decay=decay)
     assert [learning_rate(settings, step, 5) for step in range(1, 6)] == pytest.approx(rates)
+
+
+def test_a_large_model_is_exported_in_several_files(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.model.tensors.FILE_BYTES", 150_000)
+    asyncio.run(trainer_for(tiny()).export(str(tmp_path)))
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    torch.testing.assert_close(reference(tmp_path).state_dict(), reference(tiny()).state_dict(), rtol=0, atol=0)

@@ -1,6 +1,5 @@
 """The trainer that the settings describe."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -69,34 +68,11 @@ async def _remote(config: Config, url: str, weights_dir: str) -> AsyncIterator[R
     trainer = kind(peer, shared_settings(config), weights_dir)
     try:
         await peer.connect(config.launch.startup_seconds)
-        async with _while_alive(peer):
-            yield trainer
+        yield trainer
         with suppress(RunError):  # the run is complete, whether or not the reply comes before the trainer exits
             await trainer.finish()
     finally:
         await peer.close()
-
-
-@asynccontextmanager
-async def _while_alive(peer: Peer) -> AsyncIterator[None]:
-    """End the block when the peer is lost, and not only at its next call, which may be minutes of sampling away."""
-
-    async def watch() -> None:
-        with suppress(RunError):
-            await peer.lost()
-        deadline.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as deadline:
-            watcher = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if deadline.expired():
-            await peer.lost()
-        raise
 
 
 class _ForEmbeddedSampler(RemoteTrainer):

@@ -33,7 +33,7 @@ async def serve(config: Config, rank: int) -> None:
     service = Service(partial(load_trainer, config, int(os.environ["LOCAL_RANK"])), shared_settings(config))
     listener = Listener(trainer_app(service, key), listen(address, 0))
     front = Peer("trainer", url, key, config.launch.freeze_seconds)
-    await front.connect(config.launch.startup_seconds)
+    await front.connect(config.launch.freeze_seconds)  # it was up before this rank was started
     await front.request("PUT", f"/ranks/{rank}", attempts=3, params={"url": listener.url})
     await front.lost()
 
@@ -50,6 +50,8 @@ def _address_towards(url: str) -> str:
 
 def main() -> None:
     die_with_parent()
+    if int(sys.argv[1]) not in [parent.pid for parent in psutil.Process().parents()]:
+        sys.exit(1)  # `strop trainer` died before that took effect
     # When one rank dies, the launcher sends this to the rest. They stay, so that the dead one can be told from them.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     rank = int(os.environ["RANK"])

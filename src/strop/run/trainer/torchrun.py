@@ -41,7 +41,7 @@ async def run_ranks(config: Config, node: int, rendezvous_port: int) -> NoReturn
         f"--nnodes={config.trainer.nodes}",
         f"--node-rank={node}",
         f"--nproc-per-node={ranks}",
-        *("--no-python", sys.executable, "-P", "-m", "strop.run.trainer.rank"),
+        *("--no-python", sys.executable, "-P", "-m", "strop.run.trainer.rank", str(os.getpid())),
     ]
     environment = {
         "TORCH_CPP_LOG_LEVEL": "ERROR",

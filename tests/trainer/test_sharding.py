@@ -1,0 +1,66 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.tiny import reference
+from tests.trainer.two_ranks import assert_same_state, case_settings, distance, saved, train_all
+
+FLOAT32 = ["tied", "untied", "experts", "unshared"]
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    cases = {
+        "tied": case_settings(tiny("llama", vocab_size=261, intermediate_size=51)),  # rows that do not divide evenly
+        "untied": case_settings(tiny("qwen3"), recompute=True),
+        "experts": case_settings(tiny("qwen3-moe"), recompute=True),
+        "unshared": case_settings(tiny("bloom")),
+        "bfloat16": case_settings(tiny("llama"), dtype="bfloat16"),
+    }
+    train_all(cases, root)
+    return root
+
+
+@pytest.mark.parametrize("case", FLOAT32)
+def test_two_ranks_take_the_steps_of_one_also_when_one_has_no_token(runs, case):
+    for step in "1234":
+        assert_same_state(runs / case / "two" / step, runs / case / "one" / step)
+    one, two = (json.loads((runs / case / ranks / "metrics.json").read_text()) for ranks in ("one", "two"))
+    for expected, found in zip(one, two, strict=True):
+        for key in ("loss", "grad_norm", "mismatch_kl", "tokens/trained"):
+            assert found[key] == pytest.approx(expected[key], rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("case", FLOAT32)
+def test_a_checkpoint_resumes_on_another_number_of_ranks(runs, case):
+    for before, after in (("one", "two"), ("two", "one")):
+        resumed = runs / case / f"{before}-{after}"
+        for kind in ("weight", "exp_avg", "exp_avg_sq"):  # step 3 is empty, so it shows what was read
+            assert torch.equal(saved(resumed / "3", kind), saved(runs / case / before / "2", kind))
+        assert_same_state(resumed / "4", runs / case / "one" / "4")
+
+
+@pytest.mark.parametrize("case", [*FLOAT32, "bfloat16"])
+def test_two_ranks_resume_bit_for_bit(runs, case):
+    assert torch.equal(saved(runs / case / "two-two" / "4", "weight"), saved(runs / case / "two" / "4", "weight"))
+
+
+@pytest.mark.parametrize("case", FLOAT32)
+def test_ranks_export_one_whole_model(runs, case):
+    one, two = (reference(runs / case / ranks / "model") for ranks in ("one", "two"))
+    torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=0, atol=1e-5)
+    assert (two.lm_head.weight is two.get_input_embeddings().weight) == (case in ("tied", "unshared"))
+
+
+def test_ranks_compute_in_bfloat16_and_keep_float32_shards(runs):
+    one, two = runs / "bfloat16" / "one", runs / "bfloat16" / "two"
+    assert distance(saved(two / "1", "exp_avg"), saved(one / "1", "exp_avg")) < 0.02
+    exact, published = (load_file(two / kind / "model.safetensors") for kind in ("model", "published"))
+    shard = load_file(two / "4" / "trainer-00002-of-00002.safetensors")
+    for name, weight in exact.items():
+        assert torch.equal(shard[f"weight/{name}"], weight.chunk(2)[1])
+        assert not torch.equal(weight, weight.bfloat16().float())
+        torch.testing.assert_close(published[name], weight.bfloat16(), rtol=0, atol=0)

@@ -1,0 +1,96 @@
+"""Take the same steps on two ranks and in one process. Run as a module, this is one of the ranks."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from strop.core.batch import Batch
+from strop.run.config import resolve
+from strop.run.learner import build_trainer
+from strop.trainer.packing import share_out
+from strop.trainer.state import read_state
+from tests.tiny import sample_of
+from tests.trainer.test_trainer import forest
+
+ONE_SAMPLE = Batch([sample_of([5, 6, 7], [8, 9], 0.5)], 2)  # which leaves a rank with no trainable token
+BATCHES = [forest(), ONE_SAMPLE, Batch([], 0), forest()]
+HALF = 2
+
+
+def case_settings(model, device="cpu", dtype="float32", **trainer):
+    return {
+        "model": str(model),
+        "device": device,
+        "dtype": dtype,
+        "objective": {"surrogate": "weighted"},
+        "optimizer": {"lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5},
+        "trainer": {"tokens_per_microbatch": 170, **trainer},
+        "launch": {"startup_seconds": 200.0},
+    }
+
+
+async def train(settings, folder, resume=None, rank=None):
+    """Save after each step, then export. With `resume`, take only the second half of the steps."""
+    trainer, first, metrics = build_trainer(resolve(settings)[0], rank), HALF if resume else 0, []
+    await trainer.start(resume and str(resume / str(HALF)), first)
+    for batch in BATCHES[first:]:
+        share = batch.samples if rank is None else share_out(batch.samples, 2)[rank]
+        metrics.append(await trainer.step(replace(batch, samples=share)))
+        await trainer.save(str(folder / str(trainer.version)))
+    await trainer.export(str(folder / "model"))
+    await trainer.export(str(folder / "published"), for_sampler=True)
+    if not rank:
+        (folder / "metrics.json").write_text(json.dumps(metrics))
+
+
+def train_all(cases, root):
+    """For each case: `one` and `two` from the start, `two-two` and `one-two` and `two-one` resumed as they say."""
+    for name, settings in cases.items():
+        asyncio.run(train(settings, root / name / "one"))
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(spare.getsockname()[1]), "WORLD_SIZE": "2"}
+    line, checkout = [sys.executable, "-m", __spec__.name, json.dumps(cases), root], Path(__file__).parents[2]
+    environment = os.environ | meeting | {"OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen(line, cwd=checkout, env=environment | {"RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for name, settings in cases.items():
+        asyncio.run(train(settings, root / name / "two-one", root / name / "two"))
+
+
+def saved(folder, kind):
+    """One kind of tensor from a checkpoint, such as the weights, as one vector."""
+    state = sorted(read_state(folder).items())
+    return torch.cat([torch.cat(pieces).flatten() for label, pieces in state if label.startswith(f"{kind}/")])
+
+
+def distance(found, expected):
+    return float((found - expected).double().norm() / expected.double().norm())
+
+
+def assert_same_state(found, expected, tolerance=1e-5):
+    assert (saved(found, "weight") - saved(expected, "weight")).abs().max() < tolerance
+    for moment in ("exp_avg", "exp_avg_sq"):  # Adam hides a gradient's scale from the weights, but not from these
+        assert distance(saved(found, moment), saved(expected, moment)) < tolerance
+
+
+async def main(cases, root, rank):
+    for name, settings in cases.items():
+        await train(settings, root / name / "two", None, rank)
+        for source in ("one", "two"):
+            await train(settings, root / name / f"{source}-two", root / name / source, rank)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(json.loads(sys.argv[1]), Path(sys.argv[2]), int(os.environ["RANK"])))
+    torch.distributed.destroy_process_group()
