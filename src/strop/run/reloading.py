@@ -10,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 from strop.core.errors import UsageError
 from strop.model.files import load_model
 from strop.model.model import Model
+from strop.transport.storage import fetched
 
 INDEX = "model.safetensors.index.json"
 
 
-def read_weights(folder: Path, served: Model) -> dict[str, object]:
+def read_weights(location: str, served: Model) -> dict[str, object]:
     """The tensors in a folder's safetensors files, under the names of the served model's parameters."""
-    with tempfile.TemporaryDirectory() as name:
+    with fetched(location) as folder, tempfile.TemporaryDirectory() as name:
         # Beside the served configuration they are a model, and the usual loader knows how to rename and fuse them.
         staged = Path(name)
         try:
@@ -25,13 +26,13 @@ def read_weights(folder: Path, served: Model) -> dict[str, object]:
             model = load_model(staged, torch.device("cpu"), next(served.parameters()).dtype)
         except (UsageError, OSError, ValueError, LookupError, RuntimeError, SafetensorError) as error:
             reason = str(error).removeprefix(f"The model in {staged} cannot be loaded: ").rstrip(".")
-            raise _refusal(folder, reason) from error
+            raise _refusal(location, reason) from error
     tensors = {name: parameter.data for name, parameter in model.named_parameters()}
     for name, parameter in served.named_parameters():
         if name not in tensors or tensors[name].shape != parameter.shape:
-            raise _refusal(folder, f"{name} does not have the shape {list(parameter.shape)}")
+            raise _refusal(location, f"{name} does not have the shape {list(parameter.shape)}")
         if not tensors[name].isfinite().all():
-            raise _refusal(folder, f"{name} is not finite")
+            raise _refusal(location, f"{name} is not finite")
     return dict(tensors)
 
 
@@ -52,5 +53,5 @@ def _link_tensors(folder: Path, staged: Path) -> None:
     (staged / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
-def _refusal(folder: Path, reason: str) -> UsageError:
-    return UsageError(f"The weights in {folder} cannot be used: {reason}. The old weights are still served.")
+def _refusal(location: str, reason: str) -> UsageError:
+    return UsageError(f"The weights in {location} cannot be used: {reason}. The old weights are still served.")

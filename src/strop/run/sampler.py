@@ -46,7 +46,7 @@ def _embedded(config: Config, tokenizer: PreTrainedTokenizerBase, trained: Model
 
 @asynccontextmanager
 async def _remote(config: Config, tokenizer: PreTrainedTokenizerBase) -> AsyncIterator[RemoteSampler]:
-    key = config.inference.api_key or config.server.api_key or os.environ.get("STROP_API_KEY")
+    key = config.inference.api_key or config.server.api_key or os.environ.get("STROP_API_KEY", "").strip()
     roots = dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in config.inference.urls)
     async with AsyncExitStack() as stack:
         replicas = []

@@ -7,7 +7,6 @@ import socket
 from functools import partial
 
 from strop.chat.template import Template
-from strop.core.errors import UsageError
 from strop.run.config import Source, resolve
 from strop.run.display import showing
 from strop.run.interruption import run_interruptibly
@@ -21,13 +20,14 @@ log = logging.getLogger("strop")
 
 def serve(source: Source) -> None:
     config, _ = resolve(source)
-    if config.inference.backend != "embedded":
-        raise UsageError(
-            f'strop inference serves strop\'s own engine, and inference.backend is "{config.inference.backend}". '
-            "Add inference.backend=embedded to the command."
-        )
     key = config.server.api_key or os.environ.get("STROP_API_KEY", "").strip() or None
     config = config.model_copy(update={"server": config.server.model_copy(update={"api_key": key})})
+    if config.inference.backend == "vllm":
+        from strop.run.vllm_serving import serve_vllm
+
+        with showing("request"):
+            run_interruptibly(serve_vllm(config), announce=False)
+        return
     with bind(config.server) as listening, showing("request"):
         run_interruptibly(_serve(config, load_service(config), listening), announce=False)
 

@@ -1,7 +1,6 @@
 """`strop inference` with the backend "vllm"."""
 
 import logging
-import os
 
 from strop.core.errors import RunError
 from strop.inference.vllm.command import serve_command
@@ -13,8 +12,8 @@ from strop.server.listener import bind
 
 async def serve_vllm(config: Config) -> None:
     """Serve until cancelled."""
-    key = config.server.api_key or os.environ.get("STROP_API_KEY")
-    with bind(config.server.model_copy(update={"api_key": key})) as trial:  # for the same checks as ours, and a port
+    key = config.server.api_key
+    with bind(config.server) as trial:  # for the same checks as ours, and a port
         host, port = trial.getsockname()[:2]
     device = choose_device(config.device)
     dtype = str(compute_dtype(device, config.dtype)).removeprefix("torch.")  # as the trainer's, so that they agree

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from itertools import groupby
-from pathlib import Path
 from typing import Literal, Protocol
 
 from strop.chat.template import Template
@@ -39,7 +38,7 @@ class Service:
         model: str,
         backend: Backend,
         template: Template,
-        read_weights: Callable[[Path], Awaitable[dict[str, object]]],
+        read_weights: Callable[[str], Awaitable[dict[str, object]]],
         max_replies: int,
     ) -> None:
         self.model, self.backend, self.template = model, backend, template
@@ -99,7 +98,7 @@ class Service:
         self.backend.resume()
         self._open.set()
 
-    async def reload(self, folder: Path) -> None:
+    async def reload(self, folder: str) -> None:
         async def replace() -> None:
             async with self._changing:
                 tensors = await self._read_weights(folder)

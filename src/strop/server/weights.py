@@ -1,6 +1,5 @@
 """vLLM's routes for new weights."""
 
-from pathlib import Path
 from typing import Literal
 
 from fastapi import APIRouter
@@ -13,7 +12,7 @@ from strop.server.service import PauseMode, Service
 
 class ReloadArguments(Body):
     weights_path: str = Field(min_length=1, max_length=4096)
-    """A folder on the server's machine, with safetensors files that hold every weight under its Hugging Face name."""
+    """A folder on the server or an object store's URL, with safetensors files under Hugging Face's weight names."""
 
 
 class Reload(Body):
@@ -49,7 +48,7 @@ def weight_routes(service: Service) -> APIRouter:
     @router.post("/collective_rpc")
     async def reload_weights(body: Reload) -> dict[str, list[None]]:
         """Replace the weights. If the new ones cannot be used, the old ones stay."""
-        await service.reload(Path(body.kwargs.weights_path))
+        await service.reload(body.kwargs.weights_path)
         return {"results": [None]}
 
     @router.post("/update_weight_version")
