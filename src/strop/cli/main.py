@@ -8,6 +8,7 @@ from strop.cli.check import check
 from strop.cli.envs import envs
 from strop.cli.eval import eval
 from strop.cli.grade import grade
+from strop.cli.inference import inference
 from strop.cli.orchestrator import orchestrator
 from strop.cli.rl import rl
 from strop.cli.trainer import trainer
@@ -21,7 +22,7 @@ def strop() -> None:
     """Reinforcement-learning post-training of language models on verifiable rewards."""
 
 
-for command in (rl, eval, check, grade, envs, orchestrator, trainer):
+for command in (rl, eval, check, grade, envs, inference, orchestrator, trainer):
     app.command()(command)
 
 

@@ -35,16 +35,13 @@ class Logprobs:
 
     def for_completion(self, completion: Completion, places: range, offset: int) -> Json:
         """Each of `top_logprobs` also holds the sampled token. `offset` is that of the first token in the text."""
-        token_ids, logprobs = (
-            [values[place] for place in places] for values in (completion.token_ids, completion.logprobs)
-        )
-        tops = [
-            _likeliest(completion, place) | {completion.token_ids[place]: completion.logprobs[place]}
-            for place in places
-        ]
-        lengths = (len(self._bytes(int(token)).decode(errors="replace")) for token in token_ids)
+        token_ids = completion.token_ids[places.start : places.stop]
+        logprobs = completion.logprobs[places.start : places.stop]
+        sampled = zip(places, token_ids, logprobs, strict=True)
+        tops = [_likeliest(completion, place) | {token: logprob} for place, token, logprob in sampled]
+        lengths = (len(self._bytes(token).decode(errors="replace")) for token in token_ids)
         return {
-            "tokens": [self._name(int(token)) for token in token_ids],
+            "tokens": [self._name(token) for token in token_ids],
             "token_logprobs": logprobs,
             "top_logprobs": [{self._name(token): logprob for token, logprob in top.items()} for top in tops],
             "text_offset": list(accumulate(lengths, initial=offset))[:-1],
