@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-import os
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +14,10 @@ from filelock import FileLock, Timeout
 from strop.core.errors import UsageError
 from strop.run.checkpoints import Checkpoints
 from strop.run.config import differences, read_file, resolve, stored, to_toml
-from strop.run.files import remove_drafts, write_text, writing
+from strop.run.files import append_text, remove_drafts, write_text
+from strop.run.lease import leased
 from strop.run.settings import Config
+from strop.transport.storage import Location, StoredPath
 
 RUN_FORMAT = 1
 
@@ -27,9 +29,27 @@ CHANGEABLE = (
 
 
 @contextmanager
-def claim(path: Path, command: str) -> Iterator[None]:
-    """Hold the directory for one command. The system frees the lock however the process ends."""
-    marker, lock = path / "run.json", FileLock(path / ".lock")
+def claim(path: Location, command: str) -> Iterator[Location]:
+    """Hold the directory for one command, and give the path to write through."""
+    with leased(path) if isinstance(path, StoredPath) else _locked(path) as held:
+        if (held / "run.json").exists():
+            _check_marker(held, command)
+        elif taken := [name for name in _OUR_NAMES if (held / name).exists()]:
+            raise UsageError(
+                f"{path} is not a strop run, and its {taken[0]} would be replaced. Set another output_dir."
+            )
+        else:
+            write_text(held / "run.json", json.dumps({"format": RUN_FORMAT, "command": command}))
+        if isinstance(path, Path):
+            for folder in (path, path / "checkpoints", path / "traces"):
+                remove_drafts(folder)
+        yield held
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[Location]:
+    """The system frees the lock however the process ends."""
+    lock = FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
@@ -38,17 +58,7 @@ def claim(path: Path, command: str) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f'output_dir = "{path}" cannot be used: {error.strerror}.') from error
     try:
-        if marker.exists():
-            _check_marker(marker, command)
-        elif taken := [name for name in _OUR_NAMES if (path / name).exists()]:
-            raise UsageError(
-                f"{path} is not a strop run, and its {taken[0]} would be replaced. Set another output_dir."
-            )
-        else:
-            write_text(marker, json.dumps({"format": RUN_FORMAT, "command": command}))
-        for folder in (path, path / "checkpoints", path / "traces"):
-            remove_drafts(folder)
-        yield
+        yield path
     finally:
         lock.release()
 
@@ -56,23 +66,24 @@ def claim(path: Path, command: str) -> Iterator[None]:
 _OUR_NAMES = ("config.toml", "metrics.jsonl", "results.json", "traces", "checkpoints", "model")
 
 
-def _check_marker(marker: Path, command: str) -> None:
+def _check_marker(path: Location, command: str) -> None:
+    marker = path / "run.json"
     try:
         found = json.loads(marker.read_text())
         version, owner = found["format"], found["command"]
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{marker} was not written by strop. Set another output_dir.") from None
     if version > RUN_FORMAT:
-        raise UsageError(f"{marker.parent} has format {version}, from a newer strop. Upgrade strop to use it.")
+        raise UsageError(f"{path} has format {version}, from a newer strop. Upgrade strop to use it.")
     if owner != command:
-        raise UsageError(f"{marker.parent} holds the output of `strop {owner}`. Set another output_dir.")
+        raise UsageError(f"{path} holds the output of `strop {owner}`. Set another output_dir.")
 
 
-def keep_settings(path: Path, config: Config, changeable: tuple[str, ...] | None) -> None:
+def keep_settings(path: Location, config: Config, changeable: tuple[str, ...] | None) -> None:
     """Write `config.toml`, unless settings outside `changeable` differ from those there. None allows any change."""
     file = path / "config.toml"
     # Resolving the old file again gives it the defaults of any setting that a later release added.
-    changes = differences(stored(resolve(read_file(file))[0]), stored(config)) if file.exists() else {}
+    changes = differences(stored(resolve(_settings_in(file))[0]), stored(config)) if file.exists() else {}
     if changeable is not None and (
         refused := [line for key, line in changes.items() if not key.startswith(changeable)]
     ):
@@ -86,7 +97,16 @@ def keep_settings(path: Path, config: Config, changeable: tuple[str, ...] | None
     write_text(file, to_toml(config))
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+def _settings_in(file: Location) -> dict[str, Any]:
+    if isinstance(file, Path):
+        return read_file(file)
+    try:
+        return tomllib.loads(file.read_text())
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid TOML: {error}.") from error
+
+
+def read_lines(path: Location) -> Iterator[dict[str, Any]]:
     """The objects in a JSON Lines file that strop wrote. A last line that was cut short is left out."""
     if not path.exists():
         return
@@ -102,7 +122,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 class RunDirectory:
     """The files of a training run."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.model = path / "model"
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -116,7 +136,7 @@ class RunDirectory:
         """Remove what was logged after `step`, which is about to happen again."""
         self._write_metrics([row for row in self.metrics() if row["step"] <= step])
         for file in (self.path / "traces").glob("*.jsonl"):
-            number = file.stem.rpartition("-")[2]
+            number = file.name.removesuffix(".jsonl").rpartition("-")[2]
             if number.isdecimal() and int(number) > step:
                 file.unlink()
 
@@ -127,12 +147,9 @@ class RunDirectory:
             self._write_metrics([*self.metrics()[:-1], self.last_row | row])
             return
         self.last_row = {"step": step, **row}
-        with writing(self._metrics), self._metrics.open("a") as file:
-            file.write(json.dumps(self.last_row) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        append_text(self._metrics, json.dumps(self.last_row) + "\n")
 
-    def traces(self, split: str, step: int) -> Path:
+    def traces(self, split: str, step: int) -> Location:
         return self.path / "traces" / f"{split}-{step:06d}.jsonl"
 
     def add_traces(self, split: str, step: int, lines: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from strop.core.errors import RunError
+from strop.transport.storage import Location, StoredPath
 
 PARTIAL = ".partial"
 
@@ -20,7 +21,10 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"{path} could not be written: {error.strerror or error}. Fix that and run again.") from error
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Location, text: str) -> None:
+    if isinstance(path, StoredPath):
+        path.write_bytes(text.encode())
+        return
     with writing(path):
         path.parent.mkdir(exist_ok=True)
         draft = _draft(path)
@@ -29,9 +33,27 @@ def write_text(path: Path, text: str) -> None:
         draft.replace(path)
 
 
+def append_text(path: Location, text: str) -> None:
+    if isinstance(path, StoredPath):  # an object can only be replaced
+        write_text(path, (path.read_text() if path.exists() else "") + text)
+        return
+    with writing(path), path.open("a") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which then takes the place of `path`."""
+def new_folder(path: Location, seal: str = "") -> Iterator[Location]:
+    """A folder to fill, which then takes the place of `path`.
+
+    An object store has no rename, so there it is `path` itself, emptied. It is whole once it has the file `seal`,
+    which the caller writes last.
+    """
+    if isinstance(path, StoredPath):
+        remove_folder(path, seal)
+        yield path
+        return
     draft = _draft(path)
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -47,8 +69,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def remove_folder(path: Path) -> None:
-    if path.exists():
+def remove_folder(path: Location, seal: str = "") -> None:
+    if isinstance(path, StoredPath):
+        path.remove_folder(first=seal)
+    elif path.exists():
         shutil.rmtree(path.replace(path.with_name(f".{path.name}.old{PARTIAL}")))
 
 

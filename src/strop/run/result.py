@@ -9,14 +9,18 @@ from strop.core.records import trace_from
 from strop.core.trace import Trace
 from strop.run.directory import RunDirectory, read_lines
 from strop.run.display import evaluations, printable
+from strop.transport.storage import located
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """`metrics` holds the rows of `metrics.jsonl`. Printing the result says what the model learnt."""
+    """`metrics` holds the rows of `metrics.jsonl`. Printing the result says what the model learnt.
 
-    output_dir: Path
-    model_dir: Path
+    The folders are paths, or URLs as text for a run in an object store.
+    """
+
+    output_dir: Path | str
+    model_dir: Path | str
     metrics: list[dict[str, Any]] = field(repr=False)
 
     def __str__(self) -> str:
@@ -40,7 +44,7 @@ class RunResult:
         yield ""
 
     def _scored(self, step: int) -> dict[str, dict[str, Any]]:
-        records = read_lines(RunDirectory(self.output_dir).traces("eval", step))
+        records = read_lines(RunDirectory(located(str(self.output_dir))).traces("eval", step))
         return {record["task_id"]: record for record in records if record["reward"] is not None}
 
 

@@ -19,6 +19,7 @@ from strop.run.launch.handover import Wiring, obstacle, wired
 from strop.run.launch.local import beside, launch
 from strop.run.result import RunResult
 from strop.run.settings import Config, check_trainable
+from strop.transport.storage import located
 
 log = logging.getLogger("strop")
 
@@ -35,7 +36,7 @@ def rl(config: Source) -> RunResult:
     with showing("step") as progress:
         if settings.launch.mode == "processes":
             if not (reason := obstacle(settings)):
-                return _result(_directory(launch(settings, progress)))
+                return _result(RunDirectory(located(launch(settings, progress))))
             log.info("The orchestrator stays in this process, because %s.", reason)
         return _run(settings, objects, progress, beside)
 
@@ -58,8 +59,8 @@ def _run(settings: Config, objects: Mapping[int, Env], progress: Progress, start
     _check_tasks(settings, envs)
     output_dir = settings.output_dir or "runs/" + re.sub(r"[^\w+.-]", "-", "+".join(envs))[:100]
     settings = settings.model_copy(update={"output_dir": output_dir})
-    directory = _directory(output_dir)
-    with claim(directory.path, "rl"):
+    with claim(located(output_dir), "rl") as path:
+        directory = RunDirectory(path)
         checkpoint = directory.checkpoints.newest()
         if checkpoint and checkpoint.step > settings.steps:
             raise UsageError(f"{directory.path} is already at step {checkpoint.step}, past steps = {settings.steps}.")
@@ -73,12 +74,9 @@ def _run(settings: Config, objects: Mapping[int, Env], progress: Progress, start
         return _result(directory)
 
 
-def _directory(output_dir: str) -> RunDirectory:
-    return RunDirectory(Path(output_dir).expanduser())
-
-
 def _result(directory: RunDirectory) -> RunResult:
-    return RunResult(directory.path, directory.model, directory.metrics())
+    path, model = (each if isinstance(each, Path) else str(each) for each in (directory.path, directory.model))
+    return RunResult(path, model, directory.metrics())
 
 
 def _check_tasks(config: Config, envs: Mapping[str, Env]) -> None:

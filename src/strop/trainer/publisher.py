@@ -2,15 +2,14 @@
 
 import asyncio
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
-
-from fsspec.core import url_to_fs
 
 from strop.core.errors import RunError, UsageError
 from strop.trainer.errors import writing
 from strop.trainer.stages import Stages
-from strop.transport.storage import staged
+from strop.transport.storage import StoredPath, located, staged
 
 KEPT = 2  # a sampler may still be reading the one before the newest
 MARKER = "strop-weights.json"  # only a folder with this file is ever removed
@@ -42,16 +41,12 @@ class Publisher:
         with writing(folder):
             self._versions = self._versions[1 - KEPT :]
             self._remove_others(self._versions)
-            files, path = url_to_fs(folder)
-            if files.exists(path) and files.ls(path):
+            if any(located(folder).glob("*")):
                 raise UsageError(f"{folder} holds files that strop did not write. Set another launch.weights_dir.")
             with staged(folder) as local:
                 (local / MARKER).write_text(json.dumps({"format": 1, "version": version}))
 
     def _remove_others(self, kept: list[int]) -> None:
-        files, root = url_to_fs(self.root)
-        files.invalidate_cache()
-        for path in files.ls(root, detail=False) if files.exists(root) else []:
-            name = Path(path).name
-            if name.isdecimal() and int(name) not in kept and files.exists(f"{path}/{MARKER}"):
-                files.rm(path, recursive=True)
+        for old in located(self.root).glob("*"):
+            if old.name.isdecimal() and int(old.name) not in kept and (old / MARKER).exists():
+                old.remove_folder(last=MARKER) if isinstance(old, StoredPath) else shutil.rmtree(old)

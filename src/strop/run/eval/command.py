@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.progress import Progress
 
-from strop.core.errors import RunError
+from strop.core.errors import RunError, UsageError
 from strop.envs.env import Env
 from strop.inference.endpoint import Endpoint
 from strop.run.config import Source, resolve
@@ -23,6 +23,7 @@ from strop.run.eval.sampling import Sampling, tasks_to_evaluate
 from strop.run.files import write_text
 from strop.run.interruption import run_interruptibly
 from strop.run.settings import Config
+from strop.transport.storage import is_url
 
 log = logging.getLogger("strop")
 
@@ -34,6 +35,11 @@ def evaluate(config: Source) -> EvalResult:
     The result maps each environment's name to its figures.
     """
     settings, objects = resolve(config)
+    for key, location in (("output_dir", settings.output_dir), ("eval.traces", settings.eval.traces)):
+        if location and is_url(location):
+            raise UsageError(
+                f'`strop eval` cannot use an object store, as in {key} = "{location}". Set a local folder.'
+            )
     with showing("rollout") as progress:
         envs = load_envs(settings, objects)
         if settings.eval.traces:
