@@ -21,6 +21,7 @@ from strop.orchestrator.player import Player
 from strop.run.check import costs, samples
 from strop.run.check.findings import Finding
 from strop.run.check.sizes import free_bytes, shape_of
+from strop.run.eval.saved import for_each
 from strop.run.player import playing
 from strop.run.settings import Config
 
@@ -58,7 +59,9 @@ async def model_findings(
     start, computed = time.monotonic(), engine.computed_tokens
     async with playing(config, engine, template) as player:
         groups = await _sample(config, trained, player, max(deadline - start, LEAST_SECONDS))
-    speed = costs.Speed((time.monotonic() - start) / max(engine.computed_tokens - computed, 1), prompt_seconds)
+    token_seconds = (time.monotonic() - start) / max(engine.computed_tokens - computed, 1)
+    # A prompt's token is never the dearer one. If it seems so, its short measurement was disturbed.
+    speed = costs.Speed(token_seconds, min(prompt_seconds, token_seconds))
     for name, check in itertools.product(trained, samples.OF_GROUPS):
         findings += [replace(finding, env=name) for finding in check(groups[name], config.rollout)]
     evaluated = sum(config.eval.count(len(env.eval_tasks)) for env in envs.values())
@@ -75,14 +78,14 @@ async def _sample(config: Config, envs: Mapping[str, Env], player: Player, secon
             if number < ENOUGH_GROUPS or not any(map(samples.has_variance, groups[name])):
                 yield name, derive_seed(config.seed, "check", name, number)
 
-    async def work(draws: Iterator[tuple[str, int]]) -> None:
-        for name, seed in draws:
-            task = random.Random(seed).choice(envs[name].tasks)
-            groups[name].append(await player.group(name, envs[name], task, size, seed))
+    async def play(draw: tuple[str, int]) -> None:
+        name, seed = draw
+        task = random.Random(seed).choice(envs[name].tasks)
+        groups[name].append(await player.group(name, envs[name], task, size, seed))
 
-    draws = wanted()
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*(work(draws) for _ in range(GROUPS_AT_ONCE))), seconds)
+        async with asyncio.timeout(seconds):
+            await for_each(wanted(), play, GROUPS_AT_ONCE)
     return groups
 
 

@@ -74,7 +74,7 @@ async def rescored(
 
 def _by_file(groups: Mapping[tuple[str, int], Sequence[Outcome]]) -> dict[str, float]:
     """For a training run, this is the curve that the new rewards would have drawn."""
-    rewards = defaultdict(list)
+    rewards: dict[str, list[float]] = defaultdict(list)
     for (file_name, _), outcomes in groups.items():
         rewards[file_name] += [outcome.reward for outcome in outcomes if outcome.reward is not None]
     return {file_name: fmean(values) for file_name, values in sorted(rewards.items()) if values}
