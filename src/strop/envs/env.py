@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from strop.chat.chat import Chat, OutOfTurns
-from strop.core.errors import PromptTooLong, RolloutError, RolloutTimeout, RunError, UsageError, describe
+from strop.core.errors import PromptTooLong, RewardError, RolloutError, RolloutTimeout, RunError, UsageError, describe
 from strop.core.task import Task
 from strop.core.trace import Failure, Trace
 from strop.envs.tools import Toolbox
@@ -56,14 +57,37 @@ class Env:
         self.name = name
 
 
+class GroupEnv(Env, ABC):
+    """An environment that plays and scores a whole group itself, and names its rewards as it goes."""
+
+    def __init__(self, tasks: Iterable[Task], *, eval_tasks: Iterable[Task], name: str) -> None:
+        super().__init__(tasks, eval_tasks=eval_tasks, rollout=_only_in_play, rewards=[_only_in_play], name=name)
+
+    @abstractmethod
+    async def play(self, chats: Sequence[Chat], timeout_seconds: float) -> None:
+        """Leave in each chat's trace its rewards or its error. The chats have the same task."""
+
+
 def turns(trace: Trace) -> float:
     """The sum of what `chat.reward` gave to single replies."""
     return sum(trace.turn_rewards.values())
 
 
+async def run_group(env: Env, chats: Sequence[Chat], timeout_seconds: float) -> list[Trace]:
+    """Play and score the rollouts of one task."""
+    if isinstance(env, GroupEnv):
+        await env.play(chats, timeout_seconds)
+    else:
+        await asyncio.gather(*(run_rollout(env, chat, timeout_seconds) for chat in chats))
+    return [chat.trace for chat in chats]
+
+
 async def run_rollout(env: Env, chat: Chat, timeout_seconds: float) -> Trace:
     """Play the chat's task and score it. A failure of this rollout alone is recorded in its trace."""
     trace = chat.trace
+    if isinstance(env, GroupEnv):
+        await env.play([chat], timeout_seconds)
+        return trace
     try:
         try:
             async with asyncio.timeout(timeout_seconds) as deadline:
@@ -80,6 +104,10 @@ async def run_rollout(env: Env, chat: Chat, timeout_seconds: float) -> Trace:
     except RolloutError as error:
         trace.error = Failure(error.kind, str(error))
     return trace
+
+
+def _only_in_play(*arguments: object) -> NoReturn:
+    raise RewardError("This environment scores only what it has just played, and no other trace.")
 
 
 async def _ask(task: Task, chat: Chat) -> None:

@@ -1,0 +1,1 @@
+"""Environments written for the verifiers library, run in an interpreter of their own."""

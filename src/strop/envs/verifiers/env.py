@@ -1,0 +1,138 @@
+"""A verifiers environment as one of ours. It plays and scores; we sample, and record the tokens."""
+
+import asyncio
+import shutil
+import sys
+import weakref
+from collections.abc import Awaitable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from strop.chat.chat import Chat
+from strop.core.errors import RolloutError, RunError, UsageError
+from strop.core.task import Task
+from strop.core.trace import Failure, Trace
+from strop.data.splits import Splits, hold_out
+from strop.envs.env import Env, GroupEnv
+from strop.envs.verifiers.process import Worker
+
+LOAD_SECONDS = 3600  # loading may download a data set
+GRACE_SECONDS = 10
+
+
+def load(
+    id: str,
+    python: str | None = None,
+    args: dict[str, Any] | None = None,
+    count: PositiveInt | None = None,
+    eval_count: NonNegativeInt | None = None,
+) -> Env:
+    """Run an environment that is written for the verifiers library.
+
+    Options:
+        id: The name of the installed environment, or the path of its .py file.
+        python: The interpreter in which it is installed, or that virtual environment's folder. By default strop's.
+        args: The arguments of its load_environment, or for a Taskset its [env] table.
+        count: Take only its first tasks. By default all, or 2,000 of an endless Taskset.
+        eval_count: How many tasks to evaluate on. Without an eval_dataset they are held out: by default a tenth.
+    """
+    python = _interpreter(python or sys.executable)
+    name = id.rpartition("/")[2].removesuffix(".py")
+    if id.endswith(".py"):
+        id = str(Path(id).expanduser().resolve())
+        if not Path(id).is_file():
+            raise UsageError(f"The verifiers environment's file {id} does not exist.")
+    worker = Worker(python, name)
+    try:
+        splits = worker.ask(name=id, args=args or {}, count=count).result(LOAD_SECONDS)
+        if "error" in splits:
+            raise UsageError(f'The verifiers environment "{name}" cannot be loaded in {python}. {splits["error"]}')
+        return VerifiersEnv(name, worker, splits, eval_count)
+    except TimeoutError:
+        raise worker.kill(f"had not loaded it after {LOAD_SECONDS} seconds, and was ended.") from None
+    except BaseException as error:
+        worker.close()
+        if isinstance(error, RunError):
+            raise UsageError(f"{error} It was loading the environment in {python}.") from None
+        raise
+
+
+class VerifiersEnv(GroupEnv):
+    """Its worker ends when it is collected, or when Python exits."""
+
+    def __init__(self, name: str, worker: Worker, splits: Mapping[str, Any], eval_count: int | None) -> None:
+        self._worker = worker
+        self._places: dict[str, tuple[str, int]] = {}  # by a task's source
+        tasks: dict[str, list[Task]] = {"train": [], "eval": []}
+        for split, rows in splits.items():
+            for index, row in enumerate(rows):
+                source = f"{name}, {split} task {index + 1}"
+                tasks[split].append(Task(**row, source=source))
+                self._places[source] = split, index
+        if not self._places:
+            raise UsageError(f'The verifiers environment "{name}" has no tasks. Check its args.')
+        training, evaluation = tasks["train"], tasks["eval"][:eval_count]
+        if not tasks["eval"]:
+            training, evaluation = _held_out(training, eval_count)
+        super().__init__(training, eval_tasks=evaluation, name=name)
+        self.close = weakref.finalize(self, worker.close)
+
+    async def play(self, chats: Sequence[Chat], timeout_seconds: float) -> None:
+        urls: list[asyncio.Future[str]] = [asyncio.Future() for _ in chats]
+        playing = asyncio.create_task(self._outcomes(chats[0].trace.task, urls, timeout_seconds))
+        try:
+            await asyncio.gather(*(_host(chat, url, playing) for chat, url in zip(chats, urls, strict=True)))
+            for chat, outcome in zip(chats, await playing, strict=True):
+                if not chat.trace.error:  # ours is the cause of whatever the worker saw
+                    _record(chat.trace, outcome)
+        finally:
+            playing.cancel()
+
+    async def _outcomes(self, task: Task, urls: Sequence[Awaitable[str]], seconds: float) -> list[dict[str, Any]]:
+        split, index = self._places[task.source]
+        reply = self._worker.ask(split=split, index=index, urls=[await url for url in urls], seconds=seconds)
+        # The worker gives `seconds` to the rollouts, and again to the rubric. Only one that is stuck misses both.
+        patience = 2 * seconds + GRACE_SECONDS
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(reply), patience)
+        except TimeoutError:
+            raise self._worker.kill(
+                f"gave no answer for {patience:g} seconds, and was ended. Look for code in it that blocks."
+            ) from None
+
+
+async def _host(chat: Chat, url: asyncio.Future[str], playing: asyncio.Task[Any]) -> None:
+    """Serve one chat while its group plays. A failure behind its URL is raised here, and spares the others."""
+    try:
+        async with chat.base_url() as served:
+            url.set_result(served)
+            await asyncio.wait([playing])
+    except RolloutError as error:
+        chat.trace.error = Failure(error.kind, str(error))
+
+
+def _record(trace: Trace, outcome: Mapping[str, Any]) -> None:
+    if "error" in outcome:
+        trace.error = Failure(**outcome["error"])
+    elif not trace.nodes:
+        trace.error = Failure("env", "The environment scored a rollout in which the model said nothing.")
+    else:
+        trace.reward, trace.rewards = outcome["reward"], outcome["rewards"]
+
+
+def _held_out(tasks: Sequence[Task], count: int | None) -> Splits:
+    """By all of a task's content, not by its prompt: a game opens with the same words whatever its secret."""
+    training, evaluation = hold_out([Task(task.id, answer=index) for index, task in enumerate(tasks)], count)
+    return [tasks[key.answer] for key in training], [tasks[key.answer] for key in evaluation]
+
+
+def _interpreter(python: str) -> str:
+    path = Path(python).expanduser()
+    if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
+        raise UsageError(
+            f'There is no interpreter "{python}". Set python to the one in which verifiers is installed, '
+            "or make it: python -m venv FOLDER && FOLDER/bin/pip install verifiers"
+        )
+    return str(Path(found).absolute())  # not resolved: a virtual environment's interpreter is a link out of it

@@ -1,0 +1,114 @@
+"""Environments that export a `Taskset`: the interface `verifiers.v1`, which is all that 0.4 has."""
+
+import asyncio
+import copy
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from verifiers.v1.clients import EvalClientConfig, ModelContext
+from verifiers.v1.configs.agent import AgentConfig
+from verifiers.v1.interception import InterceptionServer
+from verifiers.v1.runtimes import SubprocessConfig, runtime_is_local
+from verifiers.v1.utils.loaders import harness_class, load_environment, resolve_env_config
+
+from .outcomes import Failure, Json, Unusable, failed, scored, task, within
+
+ENDLESS_COUNT = 2000
+NO_KEY = "STROP_NO_API_KEY"  # the default variable would send the user's key for a hosted service along
+
+
+@dataclass(frozen=True)
+class Game:
+    env: Any
+    splits: dict[str, list[Any]]
+
+    def tasks(self, split: str) -> list[Json]:
+        return [
+            task(each.data.prompt_text, each.data.model_dump(exclude={"idx", "prompt"}, exclude_defaults=True))
+            for each in self.splits[split]
+        ]
+
+    async def play(self, split: str, index: int, urls: Sequence[str], seconds: float) -> list[Json]:
+        episodes = [within(seconds, self._episode(self.splits[split][index], url), "The rollout") for url in urls]
+        results = await asyncio.gather(*episodes, return_exceptions=True)
+        return [failed(result) if isinstance(result, BaseException) else result for result in results]
+
+    async def _episode(self, seed_task: Any, url: str) -> Json:
+        client = _endpoint(url)
+        traces: list[Any] = []  # also those of attempts that were given up, whose tokens strop has recorded too
+        episode = await self.env.run_episode(seed_task, ModelContext("policy", client), on_trace=traces.append)
+        if not episode.ok:
+            # An agent's failure comes first, since the environment's own is often its consequence.
+            errors = [error for part in [*episode.traces, episode] if not part.ok for error in part.errors[-1:]]
+            raise _failure(errors[0]) if errors else Failure("env", "The episode failed, and names no error.")
+        ours = [trace for trace in traces if trace.agent.config.client == client]
+        if len(ours) != 1 or not ours[0].agent.trainable:
+            raise Failure(
+                "env",
+                f"The model played {len(ours)} parts in this episode ({', '.join(t.agent.name for t in ours)}). "
+                "It must play one, a trainable one: give each other agent a client of its own in args.",
+            )
+        trace = ours[0]
+        if getattr(trace, "is_timeout", False):
+            raise Failure("timeout", "The rollout passed one of the environment's own time limits.")
+        rewards = {name: reward and reward.score for name, reward in trace.rewards.items()}
+        if not rewards:
+            raise Failure("reward", "The environment recorded no reward for this episode.")
+        return scored(trace.reward, {**{name: v for name, v in trace.metrics.items() if v is not None}, **rewards})
+
+
+@asynccontextmanager
+async def opened(name: str, args: Json, count: int | None) -> AsyncIterator[Game]:
+    _share_connections()
+    config = resolve_env_config(copy.deepcopy({**args, "taskset": {**args.get("taskset", {}), "id": name}}))
+    env = load_environment(_kept_local(config, args))
+    tasks = list(itertools.islice(env.taskset, count or (ENDLESS_COUNT if env.taskset.INFINITE else None)))
+    async with env.serving():
+        yield Game(env, {"train": tasks, "eval": []})
+
+
+def _kept_local(config: Any, args: Json) -> Any:
+    """Agents run in a hosted sandbox by default. Here they do so only if `args` asks for it."""
+    harnesses, local = config.agent_harnesses(), {}
+    for role, agent in config:
+        if not isinstance(agent, AgentConfig) or runtime_is_local(agent.runtime) or "runtime" in args.get(role, {}):
+            continue
+        if harness_class(harnesses[role].id).EXECUTES_CODE:
+            raise Unusable(
+                f'Its harness "{harnesses[role].id}" runs code that the model writes, by default in a hosted sandbox. '
+                f'Say where, as in args.{role}.runtime.type = "docker", or run none: args.{role}.harness.id = "null".'
+            )
+        local[role] = agent.model_copy(update={"runtime": SubprocessConfig()})
+    return config.model_copy(update=local)
+
+
+def _endpoint(url: str) -> Any:
+    return EvalClientConfig(base_url=url, api_key_var=NO_KEY)
+
+
+def _share_connections() -> None:
+    """verifiers keeps an HTTP client for each URL for good, and every rollout has a new URL. Let one serve them all."""
+    client_for = InterceptionServer._client
+
+    def shared(server: Any, config: Any) -> Any:
+        if config.api_key_var != NO_KEY:
+            return client_for(server, config)
+        client = copy.copy(client_for(server, _endpoint("")))
+        client.base_url = config.base_url
+        return client
+
+    InterceptionServer._client = shared
+
+
+def _failure(error: Any) -> Failure:
+    kind = "env"
+    if error.type == "TimeoutError":
+        kind = "timeout"
+    elif error.type == "TaskError" and " scoring" in error.message:
+        kind = "reward"
+    elif "maximum context length" in error.message:
+        kind = "prompt_too_long"
+    return Failure(kind, f"The environment raised {error.type}: {error.message[:2000]}")
