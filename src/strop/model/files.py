@@ -95,7 +95,7 @@ def export(folder: Path, model: Model, tensors: Mapping[str, Tensor] | Iterable[
 def copy_tokenizer(folder: Path, model: Model) -> None:
     """Add the tokenizer's files from where the model was loaded."""
     for pattern in TOKENIZER_FILES:
-        for file in Path(model.config.name_or_path).glob(pattern):
+        for file in Path(str(model.config.name_or_path)).glob(pattern):
             shutil.copyfile(file, folder / file.name)
 
 

@@ -43,7 +43,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> torch.
         held[name], size = tensor.contiguous().cpu(), size + tensor.nbytes
     flush()
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(parts):  # a file's name holds their count, which is only now known
         file = "model.safetensors" if len(parts) == 1 else f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors"
         (folder / f"{number}.partial").replace(folder / file)
