@@ -65,7 +65,7 @@ def clean(text: str) -> str:
     text = re.sub(rf"{TEXT}([ie])\b", r"\1", text)  # the constants are often set upright
     text = re.sub(r"\{([-+.])\}(?=\d)", r"\1", text)
     text = re.sub(r"(?<=\d) ?x ?(?=10 ?\^)", "*", text)
-    text = re.sub(r"(?:^|(?<=\{))([^{}]+)\\over\b([^{}]+)(?=\}|$)", r"\\frac{\1}{\2}", text)
+    text = re.sub(r"(?:^|(?<=\{))([^{}]+)\\over(?![a-zA-Z])([^{}]+)(?=\}|$)", r"\\frac{\1}{\2}", text)
     text = text.replace("<=", r"\le ").replace(">=", r"\ge ").replace("**", "^")
     return text if text.endswith("..") else text.removesuffix(".").strip()
 
