@@ -14,7 +14,9 @@ from tests.run.runs import outcome, small_run
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return located(f"memory://{tmp_path.name}/run")
+    bucket = located(f"memory://{tmp_path.name}")
+    bucket.store.mkdir(bucket.url)
+    return bucket / "run"
 
 
 def save(checkpoints, step):
@@ -99,6 +101,11 @@ def test_a_stalled_run_goes_on_unless_another_has_taken_over(folder, monkeypatch
         with pytest.raises(strop.RunError, match="took over"):
             (stalled / metrics).write_bytes(b"first again")
     assert (folder / metrics).read_bytes() == b"second"
+
+
+def test_a_missing_bucket_is_named():
+    with pytest.raises(strop.UsageError, match="memory://typo does not exist"), claim(located("memory://typo/a"), "rl"):
+        pass
 
 
 def test_a_users_own_model_in_a_store_is_never_replaced(folder):

@@ -47,10 +47,12 @@ class _Lease:
                 with suppress(RunError), self._lock:  # `check` reports it, if it lasts
                     self._renew()
 
+        impatient = replace(self._file, seconds=FIRST_ANSWER_SECONDS)
         try:
-            self._write(replace(self._file, seconds=FIRST_ANSWER_SECONDS))
+            impatient.check_bucket()
+            self._write(impatient)
         except RunError as error:
-            raise UsageError(str(error).replace(str(self._file), f'output_dir = "{self._folder}"')) from error
+            raise UsageError(f'output_dir = "{self._folder}" cannot be used. {error}') from error
         ended, thread = threading.Event(), threading.Thread(target=keep_renewing, daemon=True)
         thread.start()
         try:
@@ -59,7 +61,7 @@ class _Lease:
             ended.set()
             thread.join(RENEW_SECONDS)
             with suppress(RunError):  # then it runs out
-                replace(self._file, seconds=FIRST_ANSWER_SECONDS).unlink()
+                impatient.unlink()
 
     def others(self) -> list[StoredPath]:
         return [file for file in (self._folder / ".leases").glob("*.json") if file != self._file]

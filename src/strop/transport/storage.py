@@ -44,6 +44,18 @@ class StoredPath:
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
+    def check_bucket(self) -> None:
+        """Some servers would make a mistyped one at the first write."""
+        bucket = replace(self, url="/".join(self.url.split("/")[:3]))
+        try:
+            found = bucket.exists()
+        except RunError as error:
+            if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, TimeoutError):
+                return  # a refusal, and the credentials may yet be good for this one folder
+            raise
+        if not found:
+            raise RunError(f"The bucket {bucket} does not exist. Create it, or correct its name.")
+
     def exists(self) -> bool:
         try:  # fsspec's own `exists` takes some failures for a no
             self._read(lambda: self.store.info(self.url))
