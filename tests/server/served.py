@@ -14,7 +14,8 @@ from strop.server.app import build_app
 from strop.server.listener import Listener, bind
 
 HI = [{"role": "user", "content": "Hi"}]
-ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {"a": {}}}}}
+PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number."}}}
+ADD = {"type": "function", "function": {"name": "add", "description": "Add one.", "parameters": PARAMETERS}}
 
 
 @contextmanager

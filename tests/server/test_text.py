@@ -54,3 +54,11 @@ def test_no_part_of_a_stop_string_or_a_character_is_sent_early(keep, expected):
     assert plain_text(whole, template, reading, ()) == expected
     assert all("é ST 日".startswith(text) for text in texts)
     assert texts[-1] == "é ST 日"
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "llama3_1", "gptoss"])
+def test_the_opening_of_a_forced_call_is_read_as_that_call(name):
+    template = Template(tokenizer_for(name))
+    opening = template.call_opening(["add"], [ADD])
+    (call,) = template.parse(opening, template.prompt_ids(HI, [ADD]), [ADD]).tool_calls
+    assert call["function"]["name"] == "add"

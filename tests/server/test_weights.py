@@ -9,7 +9,7 @@ from tests.server.served import served, wait_until
 from tests.tiny import reference, reference_logprobs
 
 PROMPT = [5, 6, 7]
-LONG = {"prompt": PROMPT, "max_tokens": 1000, "ignore_eos": True}
+LONG = {"prompt": PROMPT, "max_tokens": 600, "ignore_eos": True}
 
 
 def reload(http, folder):

@@ -17,7 +17,7 @@ class ReloadArguments(Body):
 
 class Reload(Body):
     method: Literal["reload_weights"]
-    kwargs: ReloadArguments
+    arguments: ReloadArguments = Field(validation_alias="kwargs")
 
 
 class NewVersion(Body):
@@ -48,7 +48,7 @@ def weight_routes(service: Service) -> APIRouter:
     @router.post("/collective_rpc")
     async def reload_weights(body: Reload) -> dict[str, list[None]]:
         """Replace the weights. If the new ones cannot be used, the old ones stay."""
-        await service.reload(body.kwargs.weights_path)
+        await service.reload(body.arguments.weights_path)
         return {"results": [None]}
 
     @router.post("/update_weight_version")
