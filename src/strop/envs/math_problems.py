@@ -14,7 +14,7 @@ from strop.data.splits import Splits, hold_out, without_overlap
 from strop.data.tasks import InvalidRow, answer_of, collector_paused, prompt_of, tasks_from
 from strop.envs.env import Env
 from strop.envs.math_prompts import default_instruction, gold_reply_form, instructed
-from strop.rewards.grader.extraction import NoAnswer, boxes
+from strop.rewards.grader.extraction import NoAnswer, result_of
 from strop.rewards.named import named_rewards
 
 DEFAULT_REWARDS = {"correct": 1.0}
@@ -106,15 +106,13 @@ def _task(row: Row, prompt_column: str | None, answer_column: str | None) -> Tas
 
 
 def _final(answer: str) -> str:
-    """The result of a worked answer, which MATH puts in a box and GSM8K after "####". Any other answer is kept."""
     try:
-        found = boxes(answer)
+        final = result_of(answer)
     except NoAnswer as reason:
         raise InvalidRow(f"in the answer, {reason}.") from None
-    final = found[-1].text if found else answer.rpartition("####")[2]
-    if not final.strip():
+    if not final:
         raise InvalidRow('the answer has an empty box, or nothing after its "####".')
-    return final.strip()
+    return final
 
 
 def _split(tasks: list[Task], separate: list[Task] | None, eval_count: int | Literal["all"] | None) -> Splits:
