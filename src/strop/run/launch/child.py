@@ -22,7 +22,7 @@ ERROR_LINES = 100
 
 
 class Child:
-    """It has a session of its own, so that Ctrl-C reaches only the launcher, which stops the roles in order."""
+    """It leads a process group, so that Ctrl-C reaches only the launcher, which stops the roles in order."""
 
     def __init__(self, role: Role, environment: Mapping[str, str]) -> None:
         self.role = role
@@ -36,7 +36,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            process_group=0,  # not a session, which Linux would schedule as if `nice` had not been given
             encoding="utf-8",
             errors="replace",
         )
