@@ -60,5 +60,7 @@ def test_no_part_of_a_stop_string_or_a_character_is_sent_early(keep, expected):
 def test_the_opening_of_a_forced_call_is_read_as_that_call(name):
     template = Template(tokenizer_for(name))
     opening = template.call_opening(["add"], [ADD])
-    (call,) = template.parse(opening, template.prompt_ids(HI, [ADD]), [ADD]).tool_calls
+    (call,) = template.parse(
+        opening + letters(template.tokenizer, "{"), template.prompt_ids(HI, [ADD]), [ADD]
+    ).tool_calls
     assert call["function"]["name"] == "add"

@@ -15,9 +15,9 @@ class ReloadArguments(Body):
     """A folder on the server or an object store's URL, with safetensors files under Hugging Face's weight names."""
 
 
-class Reload(Body):
+class Reload(Body):  # type: ignore[no-redef]  # the __init__ that mypy makes up has a **kwargs of its own
     method: Literal["reload_weights"]
-    arguments: ReloadArguments = Field(validation_alias="kwargs")
+    kwargs: ReloadArguments
 
 
 class NewVersion(Body):
@@ -48,7 +48,7 @@ def weight_routes(service: Service) -> APIRouter:
     @router.post("/collective_rpc")
     async def reload_weights(body: Reload) -> dict[str, list[None]]:
         """Replace the weights. If the new ones cannot be used, the old ones stay."""
-        await service.reload(body.arguments.weights_path)
+        await service.reload(body.kwargs.weights_path)
         return {"results": [None]}
 
     @router.post("/update_weight_version")
