@@ -80,7 +80,7 @@ def test_a_killed_run_resumes_on_an_empty_disk_to_the_same_end(tiny, tmp_path, m
 
     never_stopped = outcome(strop.rl(config).output_dir)
     with on_a_new_machine("first") as process:
-        wait_for(lambda: time.sleep(0.05) or located(f"{url}/traces/train-000005.jsonl").exists(), process)
+        assert any(" 5/10" in line for line in process.stderr)
         process.kill()
     shutil.rmtree(tmp_path / "first")
     assert not located(f"{url}/model").exists()
