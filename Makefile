@@ -11,7 +11,7 @@ quickstart: .venv/.installed
 	$(BIN)/strop rl examples/quickstart.toml
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -26,10 +26,9 @@ LEARNING_RATE = 1e-6
 class Workload:
     groups: int
     max_tokens: int
-    trl_setting: str  # the fastest of TRL_SETTINGS that stays under the memory guard
 
 
-WORKLOADS = {"json": Workload(4, 48, "micro8"), "maths": Workload(4, 128, "micro8"), "long": Workload(2, 64, "micro2")}
+WORKLOADS = {"json": Workload(4, 48), "maths": Workload(4, 128), "long": Workload(2, 64)}
 
 # Every setting turns off gradient checkpointing and the reference model, and uses the precision that strop picks.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
@@ -143,7 +142,7 @@ def compare(options: argparse.Namespace) -> None:
     print("|---|---|---|---|---|---|")
     for workload in options.workload:
         ours = None
-        for side in ["strop", *([WORKLOADS[workload].trl_setting] if options.trl is None else options.trl)]:
+        for side in ["strop", *options.trl]:
             shared = [f"--{key}={getattr(options, key)}" for key in ("model", "steps", "threads", "gsm8k")]
             result = guarded([__file__, *shared, f"--side={side}", f"--workload={workload}"])
             name = side if side == "strop" else f"TRL, {side}"
@@ -161,7 +160,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=["json"])
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for the workloads maths and long")
-    parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, help="settings to try, if not the known fastest")
+    parser.add_argument(
+        "--trl", nargs="*", choices=TRL_SETTINGS, default=["static-cache"], help="by default the fastest"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--threads", type=int, default=2)

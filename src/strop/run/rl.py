@@ -14,6 +14,7 @@ from strop.run.config import Source, resolve
 from strop.run.directory import CHANGEABLE, RunDirectory, claim, keep_settings
 from strop.run.display import showing
 from strop.run.environments import load_envs
+from strop.run.eval.directory import make_way
 from strop.run.interruption import Alarm, never, run_interruptibly
 from strop.run.launch.handover import Wiring, obstacle, wired
 from strop.run.launch.local import beside, launch
@@ -59,7 +60,9 @@ def _run(settings: Config, objects: Mapping[int, Env], progress: Progress, start
     _check_tasks(settings, envs)
     output_dir = settings.output_dir or "runs/" + re.sub(r"[^\w+.-]", "-", "+".join(envs))[:100]
     settings = settings.model_copy(update={"output_dir": output_dir})
-    with claim(located(output_dir), "rl") as path:
+    if isinstance(location := located(output_dir), Path):
+        make_way(location)
+    with claim(location, "rl") as path:
         directory = RunDirectory(path)
         checkpoint = directory.checkpoints.newest()
         if checkpoint and checkpoint.step > settings.steps:

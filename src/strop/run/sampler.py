@@ -1,7 +1,6 @@
 """The sampler that the settings describe."""
 
 import copy
-import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -46,7 +45,7 @@ def _embedded(config: Config, tokenizer: PreTrainedTokenizerBase, trained: Model
 
 @asynccontextmanager
 async def _remote(config: Config, tokenizer: PreTrainedTokenizerBase) -> AsyncIterator[RemoteSampler]:
-    key = config.inference.api_key or config.server.api_key or os.environ.get("STROP_API_KEY", "").strip()
+    key = config.inference.api_key or config.server.key
     roots = dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in config.inference.urls)
     async with AsyncExitStack() as stack:
         replicas = []

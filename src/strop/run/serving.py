@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from functools import partial
 
@@ -20,8 +19,7 @@ log = logging.getLogger("strop")
 
 def serve(source: Source) -> None:
     config, _ = resolve(source)
-    key = config.server.api_key or os.environ.get("STROP_API_KEY", "").strip() or None
-    config = config.model_copy(update={"server": config.server.model_copy(update={"api_key": key})})
+    config = config.model_copy(update={"server": config.server.model_copy(update={"api_key": config.server.key})})
     if config.inference.backend == "vllm":
         from strop.run.vllm_serving import serve_vllm
 

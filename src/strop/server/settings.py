@@ -1,8 +1,12 @@
 """The `[server]` table."""
 
+import os
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from strop.core.settings import Settings
+
+KEY_VARIABLE = "STROP_API_KEY"
 
 
 class ServerSettings(Settings):
@@ -16,3 +20,8 @@ class ServerSettings(Settings):
     max_requests: PositiveInt = 1024
     """Requests that run or wait, each counted once for every reply that it asks for. Others get status 429."""
     max_body_mib: PositiveFloat = 8.0
+
+    @property
+    def key(self) -> str | None:
+        """The key that the roles of a run share."""
+        return self.api_key or os.environ.get(KEY_VARIABLE, "").strip() or None

@@ -18,7 +18,6 @@ from strop.run.launch.child import Child
 from strop.run.launch.guardian import guarded
 from strop.run.launch.handover import wired
 from strop.run.launch.roles import (
-    KEY_VARIABLE,
     Address,
     Layout,
     Role,
@@ -109,7 +108,7 @@ def plan_here(config: Config) -> Plan:
     layout = Layout(
         servers=addresses[:servers],
         trainer=addresses[-1] if trains else None,
-        key=config.server.api_key or os.environ.get(KEY_VARIABLE) or secrets.token_urlsafe(32),
+        key=config.server.key or secrets.token_urlsafe(32),
         weights_dir=config.launch.weights_dir or (None if elsewhere else str(scratch)),
     )
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 from strop.run.config import stored
 from strop.run.launch.handover import Wiring, hand_over, wired
 from strop.run.settings import Config
-
-KEY_VARIABLE = "STROP_API_KEY"
+from strop.server.settings import KEY_VARIABLE
 
 
 @dataclass(frozen=True)

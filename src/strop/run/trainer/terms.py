@@ -1,6 +1,5 @@
 """What the trainer and whoever calls it must have in common: a key, and the settings that decide an update."""
 
-import os
 from typing import Any
 
 from strop.core.errors import UsageError
@@ -15,7 +14,7 @@ def shared_settings(config: Config) -> dict[str, Any]:
 
 
 def api_key(config: Config) -> str:
-    key = config.server.api_key or os.environ.get("STROP_API_KEY")
+    key = config.server.key
     if not key:
         raise UsageError(
             "Traffic to the trainer needs a key. Give every role the same one, in the environment variable "
