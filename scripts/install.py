@@ -1,6 +1,6 @@
 """Make `.venv` if it is missing, and install strop into it with a build of torch that fits this machine.
 
-    python scripts/install.py [EXTRAS]
+python scripts/install.py [EXTRAS]
 """
 
 import platform
