@@ -11,6 +11,10 @@ from filelock import FileLock
 from tests.envs.verifiers.versions import VERSION
 
 
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.timeout(900))  # whichever test comes first also installs verifiers
+
+
 @pytest.fixture(scope="session")
 def python():
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strop"

@@ -3,27 +3,30 @@
 import asyncio
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
 import mischief  # noqa: F401  (it ends the process if anything but loopback is reached)
 import verifiers as vf
-from verifiers.clients import resolve_client
 
 sys.path.append(str(Path(__file__).parents[3] / "examples"))
 URL, MODEL = sys.argv[1:]
 
 
 async def classic(client_type):
-    async def note(response):
-        routes.add(f"{response.status_code} {response.url.path}")
+    from verifiers.clients import resolve_client
 
-    env, routes = vf.load_environment("guess_word", max_turns=2), set()
+    async def note(response):
+        routes[f"{response.status_code} {response.url.path}"] += 1
+
+    env, routes = vf.load_environment("guess_word", max_turns=2), Counter()
     client = resolve_client(vf.ClientConfig(client_type=client_type, api_base_url=URL, api_key_var="NO_KEY"))
     client.client._client.event_hooks["response"].append(note)
-    # The token client goes on from the sampled ids only after a reply that has ended by itself.
-    outputs = await env.run_group([env.get_dataset()[0]] * 8, client, MODEL, {"max_tokens": 200, "temperature": 1})
-    turns = [output["metrics"]["num_turns"] for output in outputs if not output["error"]]
-    return {"turns": turns, "routes": sorted(routes)}
+    row, seeded = env.get_dataset()[0], [{"max_tokens": 200, "seed": seed} for seed in range(12)]
+    states = await asyncio.gather(*(env.rollout(row, client, MODEL, sampling) for sampling in seeded))
+    games = [state["trajectory"] for state in states if not state["error"]]
+    ended = sum(not game[0]["is_truncated"] for game in games)
+    return {"turns": [len(game) for game in games], "routes": routes, "ended": ended}
 
 
 async def taskset():

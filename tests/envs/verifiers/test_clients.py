@@ -26,11 +26,10 @@ def test_verifiers_own_clients_play_the_word_game_against_strop_inference(python
         # To verifiers an empty reply is an error, and a random model gives one now and then.
         assert set(client["turns"]) == {2} and len(client["turns"]) >= 6
     if CLASSIC:
-        assert played["tokens"]["routes"] == [
-            "200 /tokenize",
-            "200 /v1/chat/completions",
-            "200 /v1/chat/completions/tokens",
-        ]
+        # The token client goes on from the sampled ids after each reply that has ended by itself.
+        routes = played["tokens"]["routes"]
+        assert routes["200 /v1/chat/completions/tokens"] == played["tokens"]["ended"] > 0
+        assert all(route.startswith("200 ") for route in routes)
 
 
 def is_listening(port):
