@@ -10,8 +10,10 @@ import pytest
 
 from strop.chat.template import Template
 from strop.core.errors import PromptTooLong, RunError, UsageError
+from strop.core.sampler import SamplingParams
 from strop.envs.env import run_group
 from strop.envs.verifiers.env import load
+from strop.inference.text_chat import TextChat
 from strop.server.gateway import Gateway
 from tests.chat.scripted import assert_token_exact, chat_with, letters, tokenizer_for
 from tests.envs.verifiers.versions import CLASSIC, EXAMPLE, FAULTY
@@ -112,6 +114,12 @@ def test_a_history_that_outgrows_the_context_ends_only_its_episode(faulty):
     assert cut.truncated
     assert cut.rewards["length"] == 2 if CLASSIC else cut.error.kind == "prompt_too_long"
     assert (never.reward, never.error.kind) == (None, "prompt_too_long")
+
+
+def test_a_chat_that_cannot_have_a_url_is_an_error_and_no_wait(faulty):
+    chat = TextChat(faulty.tasks[0], None, SamplingParams(8))
+    (trace,) = asyncio.run(asyncio.wait_for(run_group(faulty, [chat], 3600), 30))
+    assert (trace.reward, trace.error.kind) == (None, "no_base_url")
 
 
 def test_a_group_that_is_dropped_stops_in_the_worker_too(faulty, tmp_path):

@@ -87,6 +87,9 @@ class VerifiersEnv(GroupEnv):
             for chat, outcome in zip(chats, await playing, strict=True):
                 if not chat.trace.error:  # ours is the cause of whatever the worker saw
                     _record(chat.trace, outcome)
+        except RolloutError as error:  # a chat could not be served, so the group was never played
+            for chat in chats:
+                chat.trace.error = Failure(error.kind, str(error))
         finally:
             playing.cancel()
 
@@ -110,6 +113,8 @@ async def _host(chat: Chat, url: asyncio.Future[str], playing: asyncio.Task[Any]
             url.set_result(served)
             await asyncio.wait([playing])
     except RolloutError as error:
+        if not url.done():
+            raise
         chat.trace.error = Failure(error.kind, str(error))
 
 
