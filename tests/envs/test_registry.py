@@ -63,11 +63,11 @@ def test_no_built_in_environment_imports_a_heavy_library_to_be_listed():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
-@pytest.mark.parametrize("name", [*BUILT_IN, *MATH_SETS])
+@pytest.mark.parametrize("name", sorted({*BUILT_IN, *MATH_SETS} - {"verifiers"}))  # it needs its own interpreter
 def test_every_environment_has_an_example_whose_options_it_accepts(name, tmp_path):
     (table,) = tomllib.loads((EXAMPLES / f"{name}.toml").read_text())["env"]
     assert table.pop("name") == name
-    if name in MATH_SETS:
+    if name in MATH_SETS or name == "calculator":  # their data is on the hub
         columns = ["question", "answer", *table.get("filters", {})]
         (tmp_path / "a.csv").write_text("\n".join([",".join(columns), *(n + ",0.5" * len(columns[1:]) for n in "ab")]))
         table["path"] = str(tmp_path / "a.csv")

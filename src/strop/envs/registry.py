@@ -33,6 +33,7 @@ BUILT_IN = {
     "calculator": "strop.envs.calculator:load",
     "textarena": "strop.envs.textarena_games:load",
     "reasoning-gym": "strop.envs.reasoning_gym_tasks:load",
+    "verifiers": "strop.envs.verifiers.env:load",
 }
 
 

@@ -1,6 +1,5 @@
 """Play one task several times."""
 
-import asyncio
 from dataclasses import dataclass, replace
 
 from strop.chat.chat import Chat, Host
@@ -8,7 +7,7 @@ from strop.chat.template import Template
 from strop.core.sampler import Sampler, SamplingParams, derive_seed
 from strop.core.task import Task
 from strop.core.trace import Group
-from strop.envs.env import Env, run_rollout
+from strop.envs.env import Env, run_group
 
 
 @dataclass(frozen=True)
@@ -23,4 +22,4 @@ class Player:
         """`size` scored rollouts, each with a seed of its own."""
         params = [replace(self.params, seed=derive_seed(seed, index)) for index in range(size)]
         chats = [Chat(task, self.sampler, self.template, seeded, self.host) for seeded in params]
-        return Group(name, await asyncio.gather(*(run_rollout(env, chat, self.timeout_seconds) for chat in chats)))
+        return Group(name, await run_group(env, chats, self.timeout_seconds))
