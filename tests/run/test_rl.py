@@ -31,12 +31,20 @@ def test_a_run_learns_and_writes_its_directory(tiny, tmp_path):
     assert sorted(folder.name for folder in (run / "checkpoints").iterdir()) == ["step-000028", "step-000030"]
     assert tomllib.loads((run / "config.toml").read_text())["objective"]["clip_high"] == 0.28
     assert all(word in str(result) for word in ("Before", "After", str(run / "model")))
+    assert "Nothing was learnt" not in str(result)
 
     [prompt, reply] = traces(run, "eval-000030.jsonl")[0]["nodes"]
     ids = prompt["token_ids"] + reply["token_ids"]
     count = sum(reply["sampled_mask"])
     exported = reference_logprobs(reference(result.model_dir), ids, 0.7)[-count:]
     assert reply["logprobs"][-count:] == pytest.approx(exported.tolist(), abs=1e-4)
+
+
+def test_a_run_without_signal_says_so_and_may_follow_an_evaluation(tiny, tmp_path):
+    config = small_run(tmp_path, tiny(), env=[env_with(lambda trace: 1)], steps=1)
+    strop.evaluate(config)
+    assert "Nothing was learnt" in str(strop.rl(config))
+    assert list((tmp_path / "run" / "evals").glob("*/results.json"))
 
 
 @pytest.mark.parametrize("architecture", ["qwen3-moe", "bloom"])

@@ -24,7 +24,10 @@ class RunResult:
     metrics: list[dict[str, Any]] = field(repr=False)
 
     def __str__(self) -> str:
-        return printable("\n".join([*self._comparison(), f"The model is in {self.model_dir}"]))
+        lines = list(self._comparison())
+        if not any(row.get("signal") for row in self.metrics):
+            lines.append("Nothing was learnt: in every group, all rewards were equal. `strop check` says what to try.")
+        return printable("\n".join([*lines, f"The model is in {self.model_dir}"]))
 
     def _comparison(self) -> Iterator[str]:
         rows = [row for row in self.metrics if evaluations(row)]
@@ -38,7 +41,8 @@ class RunResult:
         old, new = (self._scored(row["step"]) for row in (first, last))
         if both := [task for task in new if task in old]:
             task = max(both, key=lambda task: new[task]["reward"] - old[task]["reward"])
-            yield f"\nThe task that improved most:\n{_quoted(_question(trace_from(new[task])))}"
+            heading = "The task that improved most" if new[task]["reward"] > old[task]["reward"] else "A task"
+            yield f"\n{heading}:\n{_quoted(_question(trace_from(new[task])))}"
             for title, record in (("Before", old[task]), ("After", new[task])):
                 yield f"{title}, with reward {record['reward']:.2f}:\n{_quoted(trace_from(record).reply)}"
         yield ""
