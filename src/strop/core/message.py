@@ -30,11 +30,15 @@ def as_messages(prompt: Prompt) -> list[Message]:
     """A string as one user message, or a list of messages checked and copied."""
     if isinstance(prompt, str):
         return [Message(role="user", content=prompt)]
-    if not isinstance(prompt, Sequence) or not all(map(_is_message, prompt)):
+    if not _are_messages(prompt):
         raise UsageError(
             f'A prompt is a string or a list of messages like {{"role": "user", "content": "Hi"}}, not {prompt!r:.80}.'
         )
     return [Message(message) for message in prompt]
+
+
+def _are_messages(value: object) -> bool:
+    return isinstance(value, Sequence) and all(map(_is_message, value))
 
 
 def _is_message(value: object) -> bool:
