@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tomllib
@@ -65,6 +66,11 @@ def test_a_mistake_exits_2_and_says_what_to_do(strop, arguments, message):
     code, out, err = strop("rl", *arguments)
     assert (code, out) == (2, "")
     assert message in err
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped():
+    command = [sys.executable, "-m", "strop", "rl", "output_dir=Zoë", "--dry-run"]
+    assert rb"Zo\xeb" in subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"})
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def small_run(folder, model, **changes):
         "model": str(model),
         "output_dir": str(folder / "run"),
         "device": "cpu",
+        "dtype": "float32",
         "steps": 4,
         "env": [{"name": f"{folder / 'letters.py'}:load"}],
         "rollout": {"groups_per_step": 2, "group_size": 4, "max_tokens": 8},

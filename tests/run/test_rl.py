@@ -19,7 +19,7 @@ def env_with(*rewards, prompts=("a", "b", "c")):
 
 
 def test_a_run_learns_and_writes_its_directory(tiny, tmp_path):
-    config = small_run(tmp_path, tiny(), steps=30, dtype="float32", eval={"every": 20, "samples": 4})
+    config = small_run(tmp_path, tiny(), steps=30, eval={"every": 20, "samples": 4})
     config["rollout"] |= {"temperature": 0.7, "group_size": 8}
     result = strop.rl(config)
     rows, run = result.metrics, result.output_dir
@@ -49,7 +49,7 @@ def test_a_run_without_signal_says_so_and_may_follow_an_evaluation(tiny, tmp_pat
 
 @pytest.mark.parametrize("architecture", ["qwen3-moe", "bloom"])
 def test_other_architectures_train(tiny, tmp_path, architecture):
-    rows = strop.rl(small_run(tmp_path, tiny(architecture), steps=2, dtype="float32")).metrics[1:]
+    rows = strop.rl(small_run(tmp_path, tiny(architecture), steps=2)).metrics[1:]
     assert all(row["grad_norm"] > 0 and row["mismatch_kl"] < 1e-6 for row in rows)
 
 

@@ -1,5 +1,6 @@
 """The `strop` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ for command in (rl, eval, check, grade, envs, inference, orchestrator, trainer):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the terminal's encoding cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="strop")
     except StropError as error:

@@ -40,6 +40,7 @@ def write_settings(folder, model, loader="load", **changes):
         "model": str(model),
         "steps": 2000,
         "device": "cpu",
+        "dtype": "float32",
         "env": [{"name": f"letters.py:{loader}", "api_key": "hush"}],
         "rollout": {"groups_per_step": 2, "group_size": 3, "max_tokens": 6, "max_staleness": 1},
         "optimizer": {"lr": 1e-4},
