@@ -29,6 +29,10 @@ class TrainerSettings(Settings):
     nodes: PositiveInt = 1
     """The machines that the ranks are spread over. Each runs `strop trainer --node-rank R`."""
 
+    def microbatch_tokens(self, device: str, longest: int) -> int:
+        """`tokens_per_microbatch`, or its default for a step whose longest sequence has `longest` tokens."""
+        return self.tokens_per_microbatch or max(768 if device == "cpu" else 4096, longest * 3 // 2)
+
     @field_validator("url")
     @classmethod
     def _host_and_port(cls, url: str | None) -> str | None:

@@ -100,8 +100,7 @@ class Trainer:
         if not self.model.shares_prefixes:
             return [alone for sample in batch.samples for alone in pack([sample], 0)]
         longest = max((len(sample.token_ids) for sample in batch.samples), default=0)
-        default = max(768 if self.model.device.type == "cpu" else 4096, longest * 3 // 2)
-        return pack(batch.samples, self._settings.tokens_per_microbatch or default)
+        return pack(batch.samples, self._settings.microbatch_tokens(self.model.device.type, longest))
 
     def _backward(self, micro_batch: Pack, batch: Batch) -> dict[str, float]:
         """Add this micro-batch's share of the step's gradient, and return its share of the metrics."""

@@ -41,8 +41,7 @@ def memory_parts(config: Config, shape: Shape, sequence_tokens: int, device: str
     per_parameter = 16 + (2 * shape.itemsize if shape.itemsize < 4 else 0)
     per_parameter += shape.itemsize * bool(rollout.max_staleness)
     step_tokens = rollout.groups_per_step * rollout.group_size * sequence_tokens
-    usual = max(768 if device == "cpu" else 4096, sequence_tokens * 3 // 2)
-    microbatch = min(max(trainer.tokens_per_microbatch or usual, sequence_tokens), step_tokens)
+    microbatch = min(max(trainer.microbatch_tokens(device, sequence_tokens), sequence_tokens), step_tokens)
     layer = 8 * shape.width + 3 * shape.inner_width
     kept = shape.layers * shape.width + layer if trainer.recompute else shape.layers * layer
     cache = step_tokens * (rollout.max_staleness + 1) * shape.layers * 2 * shape.key_width * shape.itemsize
