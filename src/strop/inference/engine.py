@@ -77,6 +77,11 @@ class Engine:
             self.version = weights.version
             self._forget()
 
+    def rest(self) -> None:
+        """If no reply is in flight, give up the cache's memory. A trainer that is about to outdate it can use that."""
+        if not len(self.scheduler):
+            self._forget()
+
     async def pause(self) -> None:
         """Finish the pass that is running, and start no other until `resume`."""
         async with self._turn:
