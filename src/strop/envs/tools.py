@@ -1,11 +1,8 @@
 """Python functions as tools: their schemas, and the answers to a model's calls."""
 
 import asyncio
-import concurrent.futures
-import contextvars
 import inspect
 import json
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -18,6 +15,7 @@ from strop.chat.calls import arguments_of
 from strop.core.errors import RolloutError, RunError, UsageError, nearest
 from strop.core.message import Message
 from strop.core.task import jsonable
+from strop.core.threads import in_daemon_thread
 from strop.core.trace import Trace
 
 MAX_CALLS_PER_TURN = 64
@@ -127,20 +125,13 @@ class Toolbox:
 
 
 def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:
-    """A daemon thread for each call: one that hangs takes no place in a pool, and does not delay the exit."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    def call() -> Any:
+        try:
+            return function()
+        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # none can pass through an asyncio future
+            raise RuntimeError(repr(error)) from error
 
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except (StopIteration, SystemExit) as error:  # neither can pass through an asyncio future
-                future.set_exception(RuntimeError(repr(error)))
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    return asyncio.wrap_future(future)
+    return asyncio.wrap_future(in_daemon_thread(call))
 
 
 def _named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

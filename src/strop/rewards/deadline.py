@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import TypeVar
 
-import pebble
+from strop.core.threads import in_daemon_thread
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ def call_within(seconds: float, function: Callable[[], T]) -> T:
     if threading.current_thread() is threading.main_thread():
         return _with_alarm(seconds, function)
     # Signals reach only the main thread. Elsewhere, a function that hangs is left behind in a thread.
-    call = pebble.concurrent.thread(daemon=True)(function)()
+    call = in_daemon_thread(function)
     if not wait([call], seconds).done:
         raise Overran
     return call.result()

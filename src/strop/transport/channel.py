@@ -2,9 +2,8 @@
 
 import base64
 import re
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Self
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from strop.core.errors import RunError, UsageError
+from strop.core.threads import in_daemon_thread
 from strop.transport.address import address_towards
 from strop.transport.gloo import SCHEME, GlooGroup
 from strop.transport.nccl import ID_BYTES, NcclGroup
@@ -65,10 +65,10 @@ class Channel:
 
     def close(self) -> None:
         self.joined = False
-        wait([_in_thread(self._group.abort)], ABORT_SECONDS)
+        wait([in_daemon_thread(self._group.abort)], ABORT_SECONDS)
 
     def _bounded(self, call: Callable[[], None]) -> None:
-        outcome = _in_thread(call)
+        outcome = in_daemon_thread(call)  # parts of NCCL cannot be interrupted
         try:
             with _explained():
                 if not wait([outcome], self._seconds).done:
@@ -78,21 +78,6 @@ class Channel:
             self.close()
             wait([outcome], ABORT_SECONDS)  # a thread that returns from torch while Python exits would crash it
             raise
-
-
-def _in_thread(call: Callable[[], None]) -> Future[None]:
-    """Parts of NCCL cannot be interrupted. Unlike an executor's thread, this one lets the process exit."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            call()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="strop-channel", daemon=True).start()
-    return outcome
 
 
 @contextmanager

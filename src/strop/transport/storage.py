@@ -3,9 +3,8 @@
 import io
 import re
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from strop.core.errors import RunError, UsageError
+from strop.core.threads import in_daemon_thread
 
 T = TypeVar("T")
 
@@ -202,15 +202,7 @@ def fetched(location: str) -> Iterator[Path]:
 
 def _within(seconds: float, request: Callable[[], T]) -> T:
     """The clients retry for many minutes, and some of that cannot be cancelled, so it is left to a daemon thread."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(request())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    outcome = in_daemon_thread(request)
     if not wait([outcome], seconds).done:
         raise TimeoutError(f"the store did not answer within {seconds:.0f} seconds")
     return outcome.result()
