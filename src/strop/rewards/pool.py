@@ -3,7 +3,6 @@
 import hashlib
 import io
 import marshal
-import os
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Any, ClassVar
 import cloudpickle
 import pebble
 
+from strop.core.cores import usable_cores
 from strop.core.errors import describe
 from strop.rewards import worker
 from strop.rewards.worker import JobFailed as JobFailed
@@ -152,5 +152,5 @@ class _Slot:
             raise JobFailed(f"lost its worker process {death.pid}, which ended with {how}") from None
 
 
-POOL = Pool(workers=min(max(os.cpu_count() or 1, 2), 8))
+POOL = Pool(workers=min(max(usable_cores(), 2), 8))
 """The pool that the grader and users' rewards share. It starts nothing before its first job."""

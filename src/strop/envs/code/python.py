@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
+from strop.core.cores import usable_cores
 from strop.core.errors import UsageError
 from strop.sandbox.archive import pack
 from strop.sandbox.engines import open_sandbox, require
@@ -39,8 +40,9 @@ _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKe
 
 def slot() -> asyncio.Semaphore:
     """Hold it while code runs against a clock, so that hundreds of replies do not make each other late."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2 * cores))
+    if (loop := asyncio.get_running_loop()) not in _slots:
+        _slots[loop] = asyncio.Semaphore(2 * usable_cores())
+    return _slots[loop]
 
 
 @dataclass(frozen=True)
