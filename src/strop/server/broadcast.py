@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from fastapi import APIRouter
 from pydantic import Field, model_validator
 
-from strop.server.requests import Body
+from strop.server.body import Body
 from strop.server.service import Service
 
 MAX_MEMBERS = 2**14

@@ -10,8 +10,8 @@ from strop.chat.template import Template
 from strop.core.sampler import Completion, SamplingParams, Weights
 from strop.server.drafts import Draft, Source
 from strop.server.errors import ApiError, busy
-from strop.server.requests import Sampling
 from strop.server.responses import Json
+from strop.server.sampling import Sampling
 
 PauseMode = Literal["abort", "wait", "keep"]
 Tensors = Mapping[str, object]

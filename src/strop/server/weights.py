@@ -6,8 +6,8 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
+from strop.server.body import Body
 from strop.server.errors import ApiError
-from strop.server.requests import Body
 from strop.server.service import PauseMode, Service
 
 
