@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from strop.core.errors import RewardError
-from strop.rewards.grader.answer import Answer, Quantity, expressions, read
+from strop.rewards.grader.answer import Answer, Quantity, expressions
 from strop.rewards.grader.arithmetic import undone
 from strop.rewards.grader.comparison import Comparison
 from strop.rewards.grader.expression import Expr, TooExpensive
 from strop.rewards.grader.extraction import Extracted, NoAnswer, extract, result_of
 from strop.rewards.grader.latex import TEXT, clean, spelling
+from strop.rewards.grader.reading import read
 from strop.rewards.pool import POOL, JobFailed, JobTimeout, pack
 
 MAX_REPLY_CHARACTERS = 800_000
