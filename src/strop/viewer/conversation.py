@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from strop.core.damage import MALFORMED, checked_trace
 from strop.core.errors import UsageError
 from strop.core.message import Message
 from strop.core.trace import Trace
 from strop.viewer.folder import RunFolder, parsed, whole_lines
-from strop.viewer.record import MALFORMED, as_text, checked_trace, question, summary, tool_calls, was_trained
+from strop.viewer.record import as_text, question, summary, tool_calls, was_trained
 from strop.viewer.tokens import pieces, tokenizer_of
 
 _COLUMNS = (

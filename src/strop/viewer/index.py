@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO
 
+from strop.core.damage import MALFORMED, checked_trace
 from strop.core.errors import RunError, UsageError
 from strop.viewer.cache import index_file
 from strop.viewer.folder import RunFolder, parsed, whole_lines
-from strop.viewer.record import MALFORMED, checked_trace, searchable, summary
+from strop.viewer.record import searchable, summary
 
 INDEX_FORMAT = 1
 BYTES_PER_COMMIT = 2**23

@@ -5,22 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from strop.core.message import Message
-from strop.core.records import trace_from
 from strop.core.trace import Trace
 
 PREVIEW_CHARACTERS = 240
-# What reading a line raises if it is JSON, and not a trace of this release.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RecursionError)
-
-
-def checked_trace(record: Mapping[str, Any]) -> Trace:
-    trace = trace_from(record)
-    for index, node in enumerate(trace.nodes):
-        if node.parent is not None and node.parent not in range(index):
-            raise ValueError("A node must follow its parent.")
-        if not len(node.token_ids) == len(node.sampled_mask) == len(node.logprobs):
-            raise ValueError("A node needs one mask entry and one log-probability for each token.")
-    return trace
 
 
 def summary(record: Mapping[str, Any], trace: Trace) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from strop.core.warnings import warnings_for
 from strop.transport.storage import is_url
 from strop.viewer.folder import NEWEST_FORMAT, RunFolder
 from strop.viewer.index import Index
+from strop.viewer.record import storable
 
 SEARCH_DEPTH = 3
 
@@ -73,7 +74,7 @@ class Runs:
                 for path in _runs_in(root, SEARCH_DEPTH)
             }
             self._runs = {path: self._runs.get(path) or Run(path) for path in names}
-            self._named = {name.encode(errors="replace").decode(): self._runs[path] for path, name in names.items()}
+            self._named = {storable(name): self._runs[path] for path, name in names.items()}
             return self._named
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from strop.core.damage import checked_trace
 from strop.core.errors import RolloutError, RolloutTimeout, UsageError
-from strop.core.records import trace_from
 from strop.core.trace import Failure, Trace
 from strop.envs.env import Env, GroupEnv, turns
 from strop.rewards.reward import Reward, score
@@ -24,7 +24,7 @@ def read_traces(file: Path) -> Iterator[tuple[Place, str, Trace]]:
         try:
             place = {"env": record["env"], "group": record["group"]}
             found = place | {key: record[key] for key in _PLACE_KEYS if key in record}, record["task_id"]
-            trace = trace_from(record)
+            trace = checked_trace(record)
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"{file}, line {number} is not a trace that strop saved.") from None
         yield *found, trace

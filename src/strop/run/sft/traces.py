@@ -8,9 +8,9 @@ import numpy as np
 from strop.chat.reply import split_thought
 from strop.chat.template import Template
 from strop.chat.transcript import Transcriber, Transcript
+from strop.core.damage import DamagedTrace, checked_trace
 from strop.core.errors import UsageError
 from strop.core.message import Message
-from strop.core.records import trace_from
 from strop.core.trace import Trace
 from strop.data.rows import Row
 from strop.data.tasks import InvalidRow
@@ -36,12 +36,9 @@ def is_trace(row: Row) -> bool:
 
 def trace_in(row: Row) -> Trace:
     try:
-        trace = trace_from(row.values)
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise InvalidRow("this is not a trace that strop saved.") from None
-    for index, node in enumerate(trace.nodes):
-        if node.parent not in (None, *range(index)) or len(node.token_ids) != len(node.sampled_mask):
-            raise InvalidRow(f"node {index} of the trace is damaged.")
+        trace = checked_trace(row.values)
+    except DamagedTrace as problem:
+        raise InvalidRow(str(problem)) from None
     if not _replies(trace):
         raise InvalidRow("the trace has no assistant turn, so there is nothing to learn from it.")
     return trace
