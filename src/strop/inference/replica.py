@@ -70,9 +70,8 @@ class Replica:
         """Replies in flight wait, and go on under the new weights. On vLLM, though, they keep their adapter."""
         async with self._server.deadline(f"load the weights of step {weights.version}"):
             if self._version is None:
-                await self._server.call(
-                    "POST", "/resume", hint=WEIGHT_ROUTES
-                )  # a run that was killed may have paused it
+                # A run that was killed may have paused it.
+                await self._server.call("POST", "/resume", hint=WEIGHT_ROUTES)
                 await self._check_logprobs()
                 await self._delivery.prepare(await self._held())
             if weights.version != self._version:

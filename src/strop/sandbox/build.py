@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from strop.core.errors import UsageError
-from strop.sandbox.archive import pack, pack_paths, walk
+from strop.sandbox.archive import pack, pack_paths
 from strop.sandbox.bubblewrap import Bubblewrap
 from strop.sandbox.dockerfile import Instruction
 from strop.sandbox.protocol import BUILD_SECONDS, Recipe, Sandbox, SandboxError
@@ -69,7 +69,7 @@ async def _copy(step: Instruction, words: list[str], here: str, sandbox: Sandbox
 def _entries(source: Path, target: str, into_folder: bool) -> tuple[str, bytes]:
     """The folder to unpack in, and the archive. Of a folder, Docker copies the content."""
     if source.is_dir():
-        return target, pack_paths({str(path.relative_to(source)): path for path in walk(source)}, str(source))
+        return target, pack(source)
     folder, name = (target, source.name) if into_folder else posixpath.split(target)
     return folder, pack_paths({name: source.resolve()}, str(source))
 
