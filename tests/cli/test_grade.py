@@ -16,6 +16,13 @@ def graded(tmp_path, capsys):
     return run
 
 
+def test_a_file_name_may_start_with_a_tilde(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft.csv").write_text("response,gold\n\\boxed{1},1\n")
+    grade("~draft.csv")
+    assert json.loads(capsys.readouterr().out)["correct"]
+
+
 def test_each_row_gets_a_line_in_order_even_if_it_cannot_be_graded(graded):
     rows = [
         {"id": "a", "response": r"\boxed{\sqrt8}", "gold": r"2\sqrt2"},

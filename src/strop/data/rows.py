@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.data.columns import plain_names
 from strop.data.csv_file import csv_rows
 from strop.data.encoding import as_text
@@ -43,7 +44,7 @@ def read_rows(
     `config` and `split` choose a part of a data set. `columns` are names, other than the usual ones, by which to
     recognise a header below a title.
     """
-    local = Path(path).expanduser()
+    local = user_path(path)
     if is_data_set(path):
         from strop.data.hub import hub_rows  # the import takes a second
 
@@ -65,7 +66,7 @@ def is_data_set(path: str) -> bool:
     """Whether the path is a hub id or a folder, which have splits, and not one file."""
     if not path.strip():
         raise UsageError("The path is empty. Give a file, a folder or a hub id.")
-    local = Path(path).expanduser()
+    local = user_path(path)
     if local.exists():
         return local.is_dir()
     return bool(HUB_ID.fullmatch(path)) and local.suffix.lower() not in FILE_SUFFIXES

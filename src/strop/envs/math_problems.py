@@ -1,10 +1,10 @@
 """`math`: problems with one final answer, from a file or the hub."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from strop.core.paths import user_path
 from strop.core.task import Task
 from strop.data.rows import Row
 from strop.data.tasks import InvalidRow, answer_of, collector_paused, prompt_of
@@ -99,7 +99,7 @@ def load(
     if interpreter is None:
         return Env(tasks, eval_tasks=eval_tasks, rewards=named)
     for file in filter(None, [path, eval_path]):
-        hide(Path(file).expanduser())
+        hide(user_path(file))
     return with_python(tasks, eval_tasks, named, interpreter, tool_timeout_seconds, max_turns)
 
 

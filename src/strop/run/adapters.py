@@ -21,8 +21,8 @@ def read_adapter(location: str, base: Model) -> tuple[dict[str, Tensor], float]:
     """Each adapted layer's `lora_A` and `lora_B`, under the name that `base` has for it, and their scale."""
     try:
         with fetched(location) as folder:
-            rank, scale = _rank_and_scale(folder.expanduser() / CONFIG)
-            return _checked(load_file(folder.expanduser() / WEIGHTS), base, rank), scale
+            rank, scale = _rank_and_scale(folder / CONFIG)
+            return _checked(load_file(folder / WEIGHTS), base, rank), scale
     except (OSError, ValueError, RecursionError, SafetensorError) as error:
         reason = str(error).rstrip(".")
         raise UsageError(

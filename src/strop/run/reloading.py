@@ -20,7 +20,7 @@ def read_weights(location: str, served: Model) -> dict[str, torch.Tensor]:
         # Beside the served configuration they are a model, and the usual loader knows how to rename and fuse them.
         staged = Path(name)
         try:
-            _link_tensors(folder.expanduser().resolve(), staged)
+            _link_tensors(folder.resolve(), staged)
             served.config.save_pretrained(staged)
             model = load_model(staged, torch.device("cpu"), next(served.parameters()).dtype)
         except (UsageError, OSError, ValueError, LookupError, RuntimeError, SafetensorError) as error:

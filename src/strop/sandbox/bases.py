@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.sandbox import host
 from strop.sandbox.protocol import BUILD_SECONDS
 from strop.sandbox.roots import DEFAULT_ENV, Root, cache_folder, hand_over, stamp
@@ -41,7 +42,7 @@ def from_host() -> Base:
 @cache
 def from_folder(name: str) -> Base:
     """A copy of the folder, because its files may belong to another user than the one that commands run as."""
-    source = Path(name).expanduser().resolve()
+    source = user_path(name).resolve()
     if source == Path("/"):
         raise UsageError('rootfs = "/" would show every file of this machine. Write "host" for its system folders.')
     if not any(os.path.lexists(source / shell) for shell in ("bin/sh", "usr/bin/sh")):

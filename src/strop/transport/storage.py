@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from strop.core.errors import RunError, UsageError
+from strop.core.paths import user_path
 from strop.core.threads import in_daemon_thread
 
 T = TypeVar("T")
@@ -141,13 +142,13 @@ def is_url(location: str) -> bool:
 
 def absolute(location: str) -> str:
     """The name by which a process with another working directory finds a folder."""
-    return location.rstrip("/") if "://" in location else str(Path(location).expanduser().absolute())
+    return location.rstrip("/") if "://" in location else str(user_path(location).absolute())
 
 
 def located(location: str) -> Location:
     """The path that a folder's name stands for. Nothing is read or written yet."""
     if not is_url(location):
-        return Path(location).expanduser()
+        return user_path(location)
     url = location.rstrip("/")
     match = re.fullmatch(r"(\w+)://[\w.-]+(/[^/]+)*", url)
     if not match or match[1] not in EXTRAS:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.core.warnings import warnings_for
 from strop.transport.storage import is_url
 from strop.viewer.folder import NEWEST_FORMAT, RunFolder
@@ -81,7 +82,7 @@ class Runs:
 def _checked(folder: str) -> Path:
     if is_url(folder):
         raise UsageError(f"`strop view` reads local folders only. Copy {folder} here, without its checkpoints.")
-    path = Path(os.path.realpath(os.path.expanduser(folder)))  # noqa: PTH111 (it takes the name of any user)
+    path = Path(os.path.realpath(user_path(folder)))
     if not os.path.isdir(path):  # noqa: PTH112 (it takes a name of any length)
         raise UsageError(f"{folder} is not a folder. Give the output_dir of a run, or a folder of runs.")
     if _is_newer(path):

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt
 
+from strop.core.paths import user_path
 from strop.data.tasks import collector_paused
 from strop.envs.code.cases import TEST_COLUMNS
 from strop.envs.code.grading import Grader
@@ -77,7 +77,7 @@ def load(
         columns=[*PROMPT_COLUMNS, *TEST_COLUMNS, *filter(None, [prompt_column, tests_column])],
     )
     for file in filter(None, [path, eval_path]):
-        hide(Path(file).expanduser())
+        hide(user_path(file))
     tasks, eval_tasks = (
         [replace(task, prompt=instructed(task.prompt, instruction, system_prompt)) for task in side] for side in splits
     )

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from strop.chat.chat import Chat
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.core.task import Task
 from strop.data.splits import hold_out
 from strop.envs.env import Env, GroupEnv, failure_recorded
@@ -69,7 +69,7 @@ def load(
     if settings.engine == "unsafe-no-isolation":
         raise UsageError("Harbor tasks need a file system of their own. Set another sandbox.engine.")
     require(settings)
-    root = checkout(path, revision or "HEAD") if revision or is_remote(path) else Path(path).expanduser().resolve()
+    root = checkout(path, revision or "HEAD") if revision or is_remote(path) else user_path(path).resolve()
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Set path to a Harbor task, a folder of them, or a git URL.")
     found = find_tasks(root, include, exclude)

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from strop.core.cache import cache_path
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 
 GIT_SECONDS = 1800
 WHOLE_HISTORY = "--depth=2147483647"  # unlike --unshallow, it is accepted where nothing is shallow
@@ -24,7 +25,7 @@ def checkout(repository: str, revision: str) -> Path:
     """The files of that revision. A commit that was fetched before needs no network."""
     if not re.fullmatch(r"\w[\w./@+-]*", revision):
         raise UsageError(f"revision is {revision!r:.80}. Give a commit, a tag or a branch.")
-    source = repository if is_remote(repository) else str(Path(repository).expanduser().resolve())
+    source = repository if is_remote(repository) else str(user_path(repository).resolve())
     cache = cache_path("harbor-1")
     folder = cache / hashlib.sha256(source.encode()).hexdigest()[:16]
     try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.inference.settings import InferenceSettings
 
 PLUGIN = Path(__file__).with_name("plugin")
@@ -68,7 +69,7 @@ def serve_command(
 def find_program(executable: str | None) -> list[str]:
     """The start of the command, up to the name of the model."""
     for name in [executable] if executable else [sys.executable, "vllm"]:
-        path = shutil.which(str(Path(name).expanduser()))
+        path = shutil.which(str(user_path(name)))
         if path and not Path(path).name.startswith("python"):
             return [path, "serve"]
         if path and _has_vllm(path):

@@ -1,7 +1,6 @@
 """Saved traces as training data."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from strop.chat.transcript import Transcriber, Transcript
 from strop.core.damage import DamagedTrace, checked_trace
 from strop.core.errors import UsageError
 from strop.core.message import Message
+from strop.core.paths import user_path
 from strop.core.trace import Trace
 from strop.data.rows import Row
 from strop.data.tasks import InvalidRow
@@ -19,7 +19,7 @@ from strop.run.directory import read_lines
 
 def trace_rows(path: str) -> Iterator[Row] | None:
     """The traces of a run's folder, or None for any other path. A training run's evaluation tasks stay unseen."""
-    given = Path(path).expanduser()
+    given = user_path(path)
     folder = given if given.name == "traces" else given / "traces"
     if not (folder.parent / "run.json").is_file():
         return None
