@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from strop.model import kernels, native, products
+from strop.model import fused, kernels, native, products
 from strop.model.attention import Scoring, TreeAttention
 from tests.tiny import relative_error
 
@@ -32,11 +32,11 @@ def test_a_kernel_and_its_gradient_match_the_twin(name, rows, request):
         out = getattr(kernels, name)(*arguments)
         return type(out.grad_fn), [out.detach(), *torch.autograd.grad(out, inputs, upstream)]
 
-    kernel, fused = run()
+    kernel, fast = run()
     request.getfixturevalue("twins")
     twin, plain = run()
     assert kernel is not twin
-    assert max(map(relative_error, fused, plain)) < 1e-5
+    assert max(map(relative_error, fast, plain)) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -58,6 +58,23 @@ def test_linear_and_its_gradients_match_torch_and_each_row_ignores_the_others(ro
     assert torch.equal(out[-1:], products.linear(given[-1:], weight))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("rows", [1, 131])
+def test_the_fused_mlp_and_its_gradients_match_the_formula(rows, dtype, tolerance):
+    torch.manual_seed(rows)
+    layers = [torch.nn.Linear(*widths, bias=False, dtype=dtype) for widths in ((64, 176), (64, 176), (176, 64))]
+    if not fused.covers(*layers):
+        pytest.skip("the kernel does not do this processor's bfloat16 products")
+    x, upstream, weights = random(rows, 64, scale=3), torch.randn(rows, 64), [layer.weight for layer in layers]
+    gate, up, down = (weight.double() for weight in weights)
+    formula = (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+
+    def results(out):
+        return [each.detach().float() for each in (out, *torch.autograd.grad(out, [x, *weights], upstream))]
+
+    assert max(map(relative_error, results(fused.gated(x, *layers)), results(formula.float()))) < tolerance
+
+
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (7, 1, 16), (2, 2, 128), (64, 1, 80)])
 @pytest.mark.parametrize("window", [None, 1, 21])
 def test_tree_attention_and_its_gradients_match_the_twin(heads, key_heads, width, window, request):
@@ -70,11 +87,11 @@ def test_tree_attention_and_its_gradients_match_the_twin(heads, key_heads, width
         out = TreeAttention(positions, torch.device("cpu"))(0, *inputs, Scoring(0.3, window))
         return type(out.grad_fn), [out.detach(), *torch.autograd.grad(out, inputs, upstream)]
 
-    kernel, fused = run()
+    kernel, fast = run()
     request.getfixturevalue("twins")
     twin, plain = run()
     assert kernel is not twin
-    torch.testing.assert_close(fused, plain, rtol=1e-4, atol=2e-4)
+    torch.testing.assert_close(fast, plain, rtol=1e-4, atol=2e-4)
 
 
 def test_the_softmax_kernels_match_their_twins(request):
@@ -86,10 +103,10 @@ def test_the_softmax_kernels_match_their_twins(request):
         tops, masses = kernels.block_masses(logits, 0.7)
         return tops, masses, kernels.scaled_exp(logits.clone(), tops, factors, 0.7)
 
-    fused = run()
+    fast = run()
     request.getfixturevalue("twins")
-    torch.testing.assert_close(fused, run())
-    assert fused[1][0, 0] == 0
+    torch.testing.assert_close(fast, run())
+    assert fast[1][0, 0] == 0
 
 
 def test_rows_of_another_width_never_reach_the_kernel():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from strop.model import kernels, products
+from strop.model import fused, kernels, products
 from strop.model.attention import Attend, Scoring
 from strop.model.model import Model, project
 from strop.model.tensors import write_tensors
@@ -64,8 +64,9 @@ class Attention(nn.Module):
         self.scoring = Scoring(width**-0.5, None if config.model_type == "llama" else sliding_window(config, layer))
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        heads = (x.shape[0], -1, self.width)
-        query, key, value = self.q_proj(x).view(heads), self.k_proj(x).view(heads), self.v_proj(x).view(heads)
+        layers = self.q_proj, self.k_proj, self.v_proj
+        projected = fused.projections(x, *layers) if fused.covers(*layers) else [layer(x) for layer in layers]
+        query, key, value = (each.view(x.shape[0], -1, self.width) for each in projected)
         if self.q_norm and self.k_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = kernels.rope(query, cos, sin), kernels.rope(key, cos, sin)
@@ -81,6 +82,9 @@ class MLP(nn.Module):
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        layers = self.gate_proj, self.up_proj, self.down_proj
+        if self.down_proj.bias is None and fused.covers(*layers):
+            return fused.gated(x, *layers)
         return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import logging
+import math
 import os
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +70,18 @@ def multiplies(weight: Tensor) -> bool:
 def constant(name: str) -> int:
     """What the kernels were compiled with: "lanes", "panel" or "has_bfloat16"."""
     return getattr(_library(), name)()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Room for a kernel's output, from plain `malloc`.
+
+    Torch asks for aligned memory, and glibc cannot fit that into the hole that a tensor of the same size left. Each
+    layer's temporaries would then take new pages, and start outside the processor's cache.
+    """
+    if not (count := math.prod(shape)):
+        return torch.empty(shape, dtype=dtype)
+    room = np.empty(count * dtype.itemsize + 64, np.uint8)
+    return torch.frombuffer(room, dtype=dtype, count=count, offset=-room.ctypes.data % 64).resize_(shape)
 
 
 def record(*fields: Tensor | int | None) -> list[int]:

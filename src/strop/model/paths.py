@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.paths, ctx.scale, ctx.window = paths, scale, window
-        native.call("tree_attention", paths.tree(query, key, value, window), out := torch.empty_like(query), scale)
+        native.call("tree_attention", paths.tree(query, key, value, window), out := native.empty(*query.shape), scale)
         return out
 
     @staticmethod
@@ -52,7 +52,7 @@ class _Attention(torch.autograd.Function):
         query, key, value = ctx.saved_tensors
         (rows, key_heads, width), threads = key.shape, torch.get_num_threads()
         parts = threads // np.gcd(threads, key_heads).item()  # the fewest that give every thread as many tasks
-        dquery, totals = torch.empty_like(query), key.new_zeros(2, parts, key_heads, rows, width)
+        dquery, totals = native.empty(*query.shape), key.new_zeros(2, parts, key_heads, rows, width)
         tree = ctx.paths.tree(query, key, value, ctx.window)
         native.call("tree_attention_backward", tree, dout, dquery, *totals, parts, ctx.scale)
         return dquery, *totals.sum(1).transpose(1, 2), None, None, None

@@ -1,5 +1,6 @@
 """Linear layers and the embedding, whose gradients add straight to the step's float32 total."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,9 +13,8 @@ from strop.model import native
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] -> [rows, out]. The kernel gives float32, and its twin the weight's type."""
-    fits = x.shape[1:] == weight.shape[1:]  # the kernel checks nothing
-    if fits and native.multiplies(weight) and not (weight.dtype is torch.bfloat16 and _has_matrix_tiles()):
-        out = _Linear.apply(x, weight)
+    if x.shape[1:] == weight.shape[1:] and has_kernel(weight):  # the kernel checks nothing
+        (out,) = Products.apply(x, weight)
         return out if bias is None else out + bias
     x = x.to(weight.dtype)
     if bias is None and torch.is_grad_enabled() and weight.is_leaf and weight.grad is not None:
@@ -29,12 +29,40 @@ def embed(tokens: Tensor, weight: Tensor) -> Tensor:
     return functional.embedding(tokens, weight).float()
 
 
+def has_kernel(weight: Tensor) -> bool:
+    return native.multiplies(weight) and not (weight.dtype is torch.bfloat16 and _has_matrix_tiles())
+
+
 def operand(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` in the type that a product takes."""
     if x.dtype is torch.float32 and dtype is torch.bfloat16:
-        native.call("narrow", x, out := x.new_empty(x.shape, dtype=dtype), x.numel())
+        native.call("narrow", x, out := native.empty(*x.shape, dtype=dtype), x.numel())
         return out
     return x.to(dtype).contiguous()
+
+
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    """x weightᵀ in float32. Here and in its two gradients, the arguments are operands."""
+    native.call("linear", x, weight, out := native.empty(len(x), len(weight)), *_sizes(x, weight))
+    return out
+
+
+def input_gradient(douts: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """The sum of each dout times its weight."""
+    dx = native.empty(len(douts[0]), weights[0].shape[1])
+    for index, (dout, weight) in enumerate(zip(douts, weights, strict=True)):
+        native.call("input_gradient", dout, weight, dx, *_sizes(dout, weight), index)
+    return dx
+
+
+def weight_gradient(dout: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    """doutᵀ x; or None, if that went straight to the weight's total or the weight is frozen."""
+    if not weight.requires_grad:
+        return None
+    total = _total(weight)
+    target = torch.zeros(weight.shape) if total is None else total
+    native.call("weight_gradient", dout, x, target, *_sizes(x, weight))
+    return target if total is None else None
 
 
 def sum_gradients_in(weight: Tensor, total: Tensor) -> None:
@@ -49,6 +77,10 @@ def _move_gradient(weight: Any) -> None:
         weight.grad = None
 
 
+def _sizes(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    return len(x), *weight.shape, int(weight.dtype is torch.bfloat16)
+
+
 @cache
 def _has_matrix_tiles() -> bool:
     """Intel's AMX, which torch uses and our kernel does not."""
@@ -60,27 +92,21 @@ def _total(weight: Tensor) -> Tensor | None:
     return getattr(weight, "total", weight.grad if weight.is_leaf and weight.dtype is torch.float32 else None)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        x, out = operand(x, weight.dtype), x.new_empty(len(x), len(weight), dtype=torch.float32)
-        ctx.sizes, ctx.weight = (len(x), *weight.shape, int(weight.dtype is torch.bfloat16)), weight
-        native.call("linear", x, weight, out, *ctx.sizes)
-        ctx.save_for_backward(x if weight.requires_grad else None)
-        return out
+class Products(torch.autograd.Function):
+    """x times each of the weights, by the kernel."""
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x,), weight, dx, dweight = ctx.saved_tensors, ctx.weight, None, None
-        dout = operand(dout, weight.dtype)
-        if ctx.needs_input_grad[0]:
-            dx = dout.new_empty(len(dout), weight.shape[1], dtype=torch.float32)
-            native.call("input_gradient", dout, weight, dx, *ctx.sizes)
-        if ctx.needs_input_grad[1]:
-            if (total := _total(weight)) is None:
-                total = dweight = torch.zeros(weight.shape)
-            native.call("weight_gradient", dout, x, total, *ctx.sizes)
-        return dx, dweight
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        x, ctx.weights = operand(x, weights[0].dtype), weights
+        ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None)
+        return tuple(multiply(x, weight) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weights = ctx.saved_tensors, ctx.weights
+        narrow = [operand(dout, weights[0].dtype) for dout in douts]
+        dx = input_gradient(narrow, weights) if ctx.needs_input_grad[0] else None
+        return dx, *(weight_gradient(dout, x, weight) for dout, weight in zip(narrow, weights, strict=True))
 
 
 class _AccumulatingLinear(torch.autograd.Function):

@@ -11,6 +11,8 @@
 
 #include "pointwise.c"
 
+#include "gated.c"
+
 #include "softmax.c"
 
 #include "cache_attention.c"

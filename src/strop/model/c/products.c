@@ -28,9 +28,9 @@ void linear(const unit *x, const unit *weight, float *out, int64_t rows, int64_t
     }
 }
 
-// dx[rows, width] = dout weight
+// dx[rows, width] (+)= dout weight
 void input_gradient(const unit *dout, const unit *weight, float *dx, int64_t rows, int64_t outputs, int64_t width,
-                    int64_t half) {
+                    int64_t half, int64_t add) {
     const int64_t units = outputs >> half;
 #pragma omp parallel
     {
@@ -42,7 +42,7 @@ void input_gradient(const unit *dout, const unit *weight, float *dx, int64_t row
 #pragma omp for schedule(static) nowait
             for (int64_t c = 0; c < width; c += PANEL) {
                 panel_of_columns(weight + k * width, width, c, depth << half, half, b);
-                Product p = {a ? a : dout + k, b, dx + c, a ? DEPTH + LANES : units, 1, PANEL, width, depth, k > 0};
+                Product p = {a ? a : dout + k, b, dx + c, a ? DEPTH + LANES : units, 1, PANEL, width, depth, add || k};
                 strip(&p, rows, width - c, half);
             }
         }

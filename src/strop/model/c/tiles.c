@@ -28,6 +28,18 @@ INLINE void store_half(uint16_t *out, vec v) { abort(); }
 
 int64_t has_bfloat16(void) { return has_bfloat16_products; }
 
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2)));
+
+// Numbers `at` and onward of an operand, as float32.
+INLINE vec get(const unit *x, int64_t at, int64_t half) {
+    return half ? (vec)(__builtin_convertvector(*(const hvec *)((const uint16_t *)x + at), ivec) << 16) : AT(x + at);
+}
+
+INLINE void put(unit *x, int64_t at, vec v, int64_t half) {
+    if (half) store_half((uint16_t *)x + at, v);
+    else AT(x + at) = v;
+}
+
 // out[r * out_row + c] (+)= the sum over k < depth of a[r * a_row + k * a_step] b[k * b_step + c].
 // Meanwhile `ahead_bytes` from `ahead` are fetched at an even pace, so that reading memory overlaps the arithmetic.
 typedef struct {
@@ -55,7 +67,7 @@ INLINE void tile(const Product *p, int64_t first, const char *ahead, int64_t pac
         vec in[3];
         UNROLL for (int c = 0; c < vectors; c++) in[c] = held(b + c * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
-            const vec each = (vec)((ivec){0} + *(const int32_t *)(a + r * a_row));
+            const vec each = spread_out(a + r * a_row);
             UNROLL for (int c = 0; c < vectors; c++) sums[r][c] = multiply_add(sums[r][c], each, in[c], half);
         }
     }
@@ -95,7 +107,6 @@ static void panel_of_rows(const unit *source, int64_t stride, int64_t columns, i
 
 // A panel from numbers whose summed dimension is the slow one: source[count][stride], from column `first` on.
 static void panel_of_columns(const void *source, int64_t stride, int64_t first, int64_t count, int64_t half, unit *out) {
-    typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2)));
     const int64_t columns = MIN(stride - first, PANEL);
     for (int64_t k = 0; k < count; k += 1 + half, out += PANEL)
         for (int64_t c = 0; c < columns; c += LANES) {

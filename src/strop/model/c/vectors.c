@@ -39,6 +39,9 @@ INLINE vec held(const float *pointer) {
     return v;
 }
 
+// The same 32 bits in every lane.
+INLINE vec spread_out(const float *pointer) { return (vec)((ivec){0} + *(const int32_t *)pointer); }
+
 // sum + a b. Left alone, the compiler fuses these in some tiles and not in others, and they would round differently.
 INLINE vec fused(vec sum, vec a, vec b) {
 #if defined(__AVX512F__)
@@ -62,12 +65,18 @@ INLINE float total(vec v) {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// In each four lanes, `SHUFFLED` takes those numbered i and j from a, and then k and l from b.
+#if defined(__AVX512F__)
+#define SHUFFLED(a, b, i, j, k, l) ((vec)_mm512_shuffle_ps(a, b, _MM_SHUFFLE(l, k, j, i)))
+#else
+#define SHUFFLED(a, b, i, j, k, l) ((vec){a[i], a[j], b[k], b[l], a[4 + i], a[4 + j], b[4 + k], b[4 + l]})
+#endif
+
 // The totals of four vectors at once, by transposing them.
 INLINE vec4 totals(vec a, vec b, vec c, vec d) {
-    vec4 p = fold(a), q = fold(b), r = fold(c), s = fold(d);
-    vec4 pq = (vec4){p[0], q[0], p[1], q[1]} + (vec4){p[2], q[2], p[3], q[3]};
-    vec4 rs = (vec4){r[0], s[0], r[1], s[1]} + (vec4){r[2], s[2], r[3], s[3]};
-    return (vec4){pq[0], pq[1], rs[0], rs[1]} + (vec4){pq[2], pq[3], rs[2], rs[3]};
+    const vec ab = SHUFFLED(a, b, 0, 1, 0, 1) + SHUFFLED(a, b, 2, 3, 2, 3);
+    const vec cd = SHUFFLED(c, d, 0, 1, 0, 1) + SHUFFLED(c, d, 2, 3, 2, 3);
+    return fold(SHUFFLED(ab, cd, 0, 2, 0, 2) + SHUFFLED(ab, cd, 1, 3, 1, 3));
 }
 
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
