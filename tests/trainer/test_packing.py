@@ -35,6 +35,12 @@ def test_cuts_fall_between_groups_where_they_can():
     assert [len(packed.tokens) for packed in pack(samples, 260)] == [140, 140, 140]
 
 
+def test_a_micro_batch_outgrows_the_usual_size_only_to_keep_a_tree_whole():
+    samples = [sample_of([group] * 1000, [reply] * 101) for group in range(2) for reply in range(4)]
+    assert [len(packed.tokens) for packed in pack(samples, 3000, 1280)] == [1400, 1400]
+    assert [len(packed.tokens) for packed in pack(samples, 3000)] == [2800]
+
+
 @given(samples, st.integers(1, 4))
 def test_no_other_cuts_give_the_busiest_rank_fewer_rows(samples, ranks):
     def rows(share):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from strop.core.batch import Sample
 
 PASS_COST = 32  # what one more micro-batch costs, in tokens
+EXCESS_COST = 1 / 16  # of each row by which one is larger than usual
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,14 @@ class Pack:
         return np.concatenate([getattr(sample, name) for sample in self.samples])
 
 
-def pack(samples: Sequence[Sample], max_rows: int) -> list[Pack]:
-    """Micro-batches of at most `max_rows` rows. A sequence that is longer than that is alone in its own."""
+def pack(samples: Sequence[Sample], max_rows: int, usual_rows: int | None = None) -> list[Pack]:
+    """Micro-batches of at most `max_rows` rows. A sequence that is longer than that is alone in its own.
+
+    They have more than `usual_rows` only where that saves running a prefix twice.
+    """
     sequences, lengths, shared = _sequences(samples)
     packs = []
-    for start, end in pairwise(_cuts(lengths, shared, max_rows)):
+    for start, end in pairwise(_cuts(lengths, shared, max_rows, usual_rows or max_rows)):
         ordered, _, depths = _depth_first(list(chain(*sequences[start:end])))
         packs.append(_lay_out(ordered, depths))
     return packs
@@ -110,16 +114,17 @@ def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     return int(np.append(first[:length] != second[:length], True).argmax())
 
 
-def _cuts(lengths: list[int], shared: list[int], max_rows: int) -> list[int]:
+def _cuts(lengths: list[int], shared: list[int], max_rows: int, usual_rows: int) -> list[int]:
     """Where micro-batches start and end. A cut makes the prefix that spans it run twice, so the cheapest are chosen."""
-    cost, previous = [0], [0]
+    cost, previous = [0.0], [0]
     for end in range(1, len(lengths) + 1):
-        options: list[tuple[int, int]] = []
+        options: list[tuple[float, int]] = []
         later_rows = 0
         for start in reversed(range(end)):
-            if options and lengths[start] + later_rows > max_rows:
+            rows = lengths[start] + later_rows
+            if options and rows > max_rows:
                 break
-            options.append((cost[start] + shared[start] + PASS_COST, start))
+            options.append((cost[start] + shared[start] + PASS_COST + EXCESS_COST * max(rows - usual_rows, 0), start))
             later_rows += lengths[start] - shared[start]
         cost.append(min(options)[0])
         previous.append(min(options)[1])

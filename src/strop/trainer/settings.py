@@ -19,7 +19,7 @@ from strop.core.settings import Settings
 class TrainerSettings(Settings):
     tokens_per_microbatch: PositiveInt | None = None
     """Positions in one forward and backward pass. It trades memory for speed, and does not change the gradient.
-    By default 768 on a CPU and 4,096 on a GPU, or 1.5 times the step's longest sequence if that is more."""
+    By default 1,280 on a CPU and 4,096 on a GPU, and more where long sequences share a prefix."""
     recompute: bool = False
     """Compute each layer's activations again in the backward pass: far less memory, and a third more time."""
     url: str | None = None
@@ -29,9 +29,12 @@ class TrainerSettings(Settings):
     nodes: PositiveInt = 1
     """The machines that the ranks are spread over. Each runs `strop trainer --node-rank R`."""
 
-    def microbatch_tokens(self, device: str, longest: int) -> int:
-        """`tokens_per_microbatch`, or its default for a step whose longest sequence has `longest` tokens."""
-        return self.tokens_per_microbatch or max(768 if device == "cpu" else 4096, longest * 3 // 2)
+    def microbatch_tokens(self, device: str, longest: int) -> tuple[int, int]:
+        """The most tokens in a micro-batch and the usual number, where the longest sequence has `longest`."""
+        if self.tokens_per_microbatch:
+            return self.tokens_per_microbatch, self.tokens_per_microbatch
+        usual = 1280 if device == "cpu" else 4096
+        return max(usual, min(3 * longest, 4096), longest * 3 // 2), usual
 
     @field_validator("url")
     @classmethod

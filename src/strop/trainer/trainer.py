@@ -130,7 +130,7 @@ class Trainer:
     def _packs(self, samples: Sequence[Sample]) -> list[Pack]:
         longest = max((len(sample.token_ids) for sample in samples), default=0)
         rows = self._settings.microbatch_tokens(self.model.device.type, longest)
-        packs = pack(samples, rows) if self.model.shares_prefixes else list(map(unshared, pack(samples, 0)))
+        packs = pack(samples, *rows) if self.model.shares_prefixes else list(map(unshared, pack(samples, 0)))
         # Ranks gather each block together, so all must make as many passes.
         (most,) = max(from_each_rank([len(packs)], self._master))
         return packs + [NOTHING] * (int(most) - len(packs))

@@ -51,7 +51,7 @@ def memory_parts(config: Config, shape: Shape, sequence_tokens: int, device: str
     weights = 16 * (adapter or shape.parameters) + copies * shape.itemsize * shape.parameters
     itemsize = 4 if device == "cpu" else shape.itemsize  # of activations and the cache
     step_tokens = rollout.groups_per_step * rollout.group_size * sequence_tokens
-    microbatch = min(max(trainer.microbatch_tokens(device, sequence_tokens), sequence_tokens), step_tokens)
+    microbatch = min(max(trainer.microbatch_tokens(device, sequence_tokens)[0], sequence_tokens), step_tokens)
     layer = 8 * shape.width + 3 * shape.inner_width
     kept = shape.layers * shape.width + layer if trainer.recompute else shape.layers * layer
     cache = step_tokens * (rollout.max_staleness + 1) * shape.layers * 2 * shape.key_width * itemsize
