@@ -51,7 +51,7 @@ class Scripted:
         if room < 1:
             raise PromptTooLong(f"The prompt has {len(prompt_ids)} tokens.")
         reply = next(self.replies)
-        reply = reply(self.tokenizer.decode(prompt_ids)) if callable(reply) else reply
+        reply = reply(self.tokenizer.decode(list(prompt_ids))) if callable(reply) else reply
         ids = self.tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         count = min(len(ids), room)
         # Every sampled token of a rollout has a log-probability of its own, by which tests can follow it.

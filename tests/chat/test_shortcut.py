@@ -1,13 +1,16 @@
 """Long conversations, of which only what is new is rendered, against rendering each as a whole."""
 
 import asyncio
+import gc
 import random
+import tracemalloc
+from collections import deque
 
 import pytest
 
 from strop.chat.shortcut import Shortcut
 from strop.chat.template import Template
-from tests.chat.scripted import assert_token_exact, chat_with, tokenizer_for
+from tests.chat.scripted import assert_token_exact, chat_with, letters, tokenizer_for
 from tests.chat.test_shipped_templates import ARGUMENTS, NAMES, TOOLS, model_turn
 
 QUESTION = {"role": "user", "content": "Will it rain?"}
@@ -77,3 +80,44 @@ def test_a_template_that_numbers_its_messages_is_rendered_whole():
     assert [tokenizer.decode(prompt).rpartition(">")[2] for prompt in sampler.prompts] == [
         f"{number}: " for number in range(2, 16, 2)
     ]
+
+
+def test_the_memory_that_a_chat_holds_grows_in_step_with_the_turns():
+    def held(turns):
+        chat, sampler = chat_with(tokenizer_for("smollm2"), ["ok<|im_end|>"] * turns)
+        sampler.prompts = deque(maxlen=1)
+        tracemalloc.start()
+        try:
+            converse(chat, turns)
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    assert held(300) < 11 * held(30)
+
+
+def test_going_back_to_an_earlier_turn_gives_the_prompt_that_it_gave_then():
+    tokenizer = tokenizer_for("smollm2")
+    chat, sampler = chat_with(
+        tokenizer, [letters(tokenizer, f"ab{n}") + tokenizer.encode("<|im_end|>") for n in range(9)]
+    )
+    converse(chat, 6)
+    messages = chat.trace.messages
+    for turn in (3, 1, 4):
+        asyncio.run(chat.complete(messages[: 2 * turn + 1]))
+        assert sampler.prompts[-1] == sampler.prompts[turn]
+    assert len(chat.trace.branches) == 4
+    assert_token_exact(chat.trace, sampler)
+
+
+def test_editing_the_traces_messages_and_sending_them_forks_and_leaves_the_record_alone():
+    tokenizer = tokenizer_for("smollm2")
+    chat, sampler = chat_with(tokenizer, ["ok<|im_end|>"] * 4)
+    converse(chat, 3)
+    messages = chat.trace.messages
+    messages[2]["content"] = "Shortened"
+    asyncio.run(chat.complete([*messages, QUESTION]))
+    assert "Shortened" in tokenizer.decode(sampler.prompts[-1])
+    assert chat.trace.nodes[2].message.content == "Question 1"
+    assert_token_exact(chat.trace, sampler)

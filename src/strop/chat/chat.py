@@ -11,10 +11,10 @@ from strop.chat.calls import ToolSchemas
 from strop.chat.echoes import Echoes
 from strop.chat.reading import WHOLE, Reading
 from strop.chat.template import Template, Variables
-from strop.chat.turn import Turn, build_context
+from strop.chat.turn import Context, Turn, build_context
 from strop.core.errors import PromptTooLong, RewardError, RolloutError, UsageError
 from strop.core.message import Message, Prompt, as_messages
-from strop.core.sampler import Sampler, SamplingParams, derive_seed
+from strop.core.sampler import Completion, Sampler, SamplingParams, derive_seed
 from strop.core.task import Task
 from strop.core.trace import Node, Trace
 
@@ -53,6 +53,7 @@ class Chat:
         self._host = host
         self._echoes = Echoes()
         self._requests = 0
+        self._said: list[Message] = []  # `trace.messages`, without a walk up the tree at every turn
         self._nodes: dict[int, int] = {}  # each turn's place in the trace, by its number
 
     async def say(self, prompt: Prompt) -> Message:
@@ -60,7 +61,7 @@ class Chat:
 
         With tools, that is its first message that calls none; the calls before it are answered.
         """
-        messages = [*self.trace.messages, *as_messages(prompt)]
+        messages = [*self._said, *as_messages(prompt)]
         while True:
             turn = await self.complete(messages, self.tools.schemas if self.tools else None)
             message = turn.reply.message
@@ -87,26 +88,24 @@ class Chat:
         With `must_call`, the reply is given the start of a call to one of those tools, which is not trained.
         """
         self._check_turns()
-        history, turns = self._echoes.restore(messages)
-        context = build_context(self._template, history, turns, tools or (), variables)
-        given_ids, opening = context.token_ids, self._template.call_opening(must_call, tools, variables)
-        if opening:
-            context = replace(context, token_ids=given_ids + opening, opening=len(opening))
+        history, opening = self._echoes.restore(messages), self._template.call_opening(must_call, tools, variables)
+        context = build_context(self._template, history, tools or (), variables, opening)
+        prompt_ids = context.whole.token_ids
         number, self._requests = self._requests, self._requests + 1
         try:
-            completion = await self._sampler.sample(context.token_ids, self._turn_params(number, params))
+            completion = await self._sampler.sample(prompt_ids, self._turn_params(number, params))
         except PromptTooLong:
             self.trace.truncated |= bool(self.trace.nodes)
             raise
         # Nothing below waits, so overlapping calls record their turns one after the other.
+        given_ids = prompt_ids[: -len(opening)] if opening else prompt_ids
         parse = partial(self._template.parse, opening + completion.token_ids, given_ids, tools)
         reply = parse(reading)
         turn = Turn(
             number, context, completion, reply, bool(reading.stop) and reply != parse(replace(reading, stop=()))
         )
         node = Node.of(None, reply.message, opening, completion)
-        self._nodes[number] = self.trace.add(replace(node, parent=self._graft(history, given_ids, context.follows)))
-        self.trace.truncated |= completion.finish_reason == "length"
+        self._nodes[number] = self._record(history.messages, replace(node, parent=self._graft(context)), completion)
         self._echoes.remember(turn)
         return turn
 
@@ -128,11 +127,15 @@ class Chat:
         latest = len(self.trace.nodes) - 1
         self.trace.turn_rewards[latest] = self.trace.turn_rewards.get(latest, 0.0) + float(value)
 
-    def _graft(self, history: Sequence[Message], token_ids: list[int], follows: Turn | None) -> int | None:
-        if follows is None:
-            return self.trace.graft(history, token_ids)
-        added_ids = token_ids[len(follows.context.token_ids) + len(follows.completion.token_ids) :]
-        return self.trace.graft(history[len(follows.context.messages) + 1 :], added_ids, self._nodes[follows.number])
+    def _record(self, history: Sequence[Message], reply: Node, completion: Completion) -> int:
+        self._said = [*history, reply.message]
+        self.trace.truncated |= completion.finish_reason == "length"
+        return self.trace.add(reply)
+
+    def _graft(self, context: Context) -> int | None:
+        messages, _, _, token_ids = context.added
+        parent = self._nodes[context.follows.number] if context.follows else None
+        return self.trace.graft(messages, token_ids[: len(token_ids) - context.opening], parent)
 
     def _check_turns(self) -> None:
         if self.max_turns is not None and self._requests >= self.max_turns:

@@ -46,13 +46,16 @@ class Codec:
         self._control = re.compile(_any_of(spellings))
         self._control_start = re.compile(f"{_any_of(text[0] for text in spellings)}(?<=(?={_any_of(spellings)}).)")
         self._hidden = re.compile(_any_of({self.controls.get(index, "") for index in special} - {"", *_REPLY_TAGS[:2]}))
+        # For the few tokens that a turn adds, transformers' wrapper costs as much as the backend's work.
+        self._backend: Tokenizer | None = tokenizer.backend_tokenizer if _is_plain(tokenizer) else None
         self._cached_ids = lru_cache(maxsize=64)(self._ids)  # the rollouts of a group share their first prompt
 
     def marked(self, value: Any) -> Any:
         """A string, or all the strings inside lists and dicts, as marked text that holds no control token."""
         if isinstance(value, str):
-            whole = value.encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
-            return self._control_start.sub(rf"\g<0>{_MARK}", whole)
+            if not value.isascii():
+                value = value.encode(errors="replace").decode()  # tokenizers refuse half of a surrogate pair
+            return self._control_start.sub(_with_mark, value)
         if isinstance(value, Mapping):
             return {self.marked(key): self.marked(item) for key, item in value.items()}
         return [self.marked(item) for item in value] if isinstance(value, list | tuple) else value
@@ -76,6 +79,8 @@ class Codec:
         )
 
     def spelling(self, token_ids: Sequence[int]) -> str:
+        if self._backend is not None:
+            return str(self._backend.decode(token_ids, skip_special_tokens=False))
         ids = np.array(token_ids, dtype=np.int64)  # transformers would check the items of a list one by one
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
@@ -100,6 +105,8 @@ class Codec:
 
     def _ids(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
         if _MARK not in text:
+            if (backend := self._backend) is not None and not (backend.truncation or backend.padding):
+                return tuple(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
             return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             first, *others = text.split(_MARK)
@@ -126,6 +133,19 @@ class Codec:
         )
         literal.encode_special_tokens = True
         return literal, aliases, {literal.token_to_id(aliases[text]): index for index, text in self.controls.items()}
+
+
+def _with_mark(match: re.Match[str]) -> str:
+    return match[0] + _MARK
+
+
+def _is_plain(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether it only hands text and ids to its backend. A few models' classes do more, as Code Llama's does."""
+    from transformers import PreTrainedTokenizerFast
+
+    methods = ("encode", "_encode_plus", "decode", "_decode")
+    same = all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
+    return same and not tokenizer.split_special_tokens
 
 
 def _any_of(texts: Iterable[str]) -> str:

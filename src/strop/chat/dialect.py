@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 
+_PREAMBLE = files("strop.chat").joinpath("tools.jinja").read_text(encoding="utf-8")
 _ARGUMENTS = {"probe_key": "probe_value"}
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "probe_use", "parameters": _PARAMETERS}}]
@@ -57,10 +58,15 @@ def add_tool_support(tokenizer: "PreTrainedTokenizerBase") -> None:
     keeps_calls = _keeps_calls(tokenizer)
     if keeps_calls and "probe_use" in _render(tokenizer, [_QUESTION]):
         return
-    preamble = files("strop.chat").joinpath("tools.jinja").read_text(encoding="utf-8")
-    source = f"{{%- set strop_writes_calls = {not keeps_calls} %}}\n{preamble}{tokenizer.get_chat_template()}"
+    source = f"{{%- set strop_writes_calls = {not keeps_calls} %}}\n{_PREAMBLE}{tokenizer.get_chat_template()}"
     if _keeps_calls(tokenizer, chat_template=source):
         tokenizer.chat_template = source
+
+
+def without_tool_support(tokenizer: "PreTrainedTokenizerBase") -> str | None:
+    """The template as it was before `add_tool_support`, or None if that added nothing."""
+    before, found, original = str(tokenizer.chat_template).partition(_PREAMBLE)
+    return original if found and before.count("\n") == 1 else None
 
 
 def _keeps_calls(tokenizer: "PreTrainedTokenizerBase", **options: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from strop.chat.calls import arguments_of
 from strop.chat.reply import split_thought
 from strop.chat.template import separate_thought
-from strop.chat.turn import Turn
+from strop.chat.turn import History, Turn
 from strop.core.errors import UsageError
 from strop.core.message import Message, as_messages
 
@@ -28,13 +28,13 @@ class Echoes:
     def remember(self, turn: Turn) -> None:
         self._unfiled.append(turn)
 
-    def restore(self, history: Sequence[Mapping[str, Any]]) -> tuple[list[Message], dict[int, Turn]]:
-        """A copy of the history with each echo put back as it was sampled, and the turns by their place in it."""
+    def restore(self, history: Sequence[Mapping[str, Any]]) -> History:
+        """A copy of the history with each echo put back as it was sampled."""
         if self._unfiled and (continued := _continued(self._unfiled[-1], history)):
             return continued
         messages = _copied(history)
         for turn in self._unfiled:
-            self._turns[tuple(map(_gist, [*turn.context.messages, turn.reply.message]))].append(turn)
+            self._turns[tuple(map(_gist, [*turn.context.whole.messages, turn.reply.message]))].append(turn)
         self._unfiled.clear()
         turns = self._recognised(messages)
         restored = []
@@ -47,7 +47,8 @@ class Echoes:
             elif (call_id := str(message.get("tool_call_id"))) in call_ids and "tool_call_id" in message:
                 message = Message(message, tool_call_id=call_ids[call_id])
             restored.append(message)
-        return restored, turns
+        latest = turns[max(turns)] if turns else None
+        return History(restored, turns, latest if latest and latest.leads_to(restored, turns) else None)
 
     def _recognised(self, messages: Sequence[Message]) -> dict[int, Turn]:
         gists = tuple(map(_gist, messages))
@@ -61,19 +62,19 @@ class Echoes:
             exact = [turn for turn in alike if _call_ids(turn.reply.message) == _call_ids(message)]
             if alike:
                 turns[place] = earlier[place] if earlier.get(place) in alike else (exact or alike)[-1]
-                earlier = turns[place].context.turns
+                earlier = turns[place].context.whole.turns
         return turns
 
 
-def _continued(turn: Turn, history: Sequence[Mapping[str, Any]]) -> tuple[list[Message], dict[int, Turn]] | None:
+def _continued(turn: Turn, history: Sequence[Mapping[str, Any]]) -> History | None:
     """What `restore` gives for a history that is exactly this turn's, with others' messages after it."""
-    known = [*turn.context.messages, turn.reply.message]
+    known = [*turn.context.whole.messages, turn.reply.message]
     if not isinstance(history, list) or history[: len(known)] != known:
         return None
     added = _copied(history[len(known) :])
     if any(message.role == "assistant" for message in added):
         return None
-    return known + added, {**turn.context.turns, len(known) - 1: turn}
+    return History(known + added, {**turn.context.whole.turns, len(known) - 1: turn}, turn if added else None)
 
 
 def _copied(history: Sequence[Mapping[str, Any]]) -> list[Message]:

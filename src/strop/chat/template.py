@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from strop.chat.calls import ToolSchemas, arguments_of
 from strop.chat.codec import Codec
-from strop.chat.dialect import THOUGHT_KEYS, Dialect, add_tool_support, dialect_of
+from strop.chat.dialect import THOUGHT_KEYS, Dialect, add_tool_support, dialect_of, without_tool_support
 from strop.chat.formats import HERMES
 from strop.chat.reading import WHOLE, Reading, shared_start
 from strop.chat.reply import Reply, read_reply, split_thought
@@ -39,6 +39,7 @@ class Template:
         if tokenizer.chat_template:
             add_tool_support(tokenizer)
             self._dialect = dialect_of(tokenizer)
+        self._toolless = without_tool_support(tokenizer)
         self.form = self._dialect.form or HERMES
         # The rollouts of a group share their first prompt.
         self._last_prompt = "", ""
@@ -116,8 +117,11 @@ class Template:
         try:
             if not self.tokenizer.chat_template:  # a base model continues plain text
                 return self.codec.marked("\n\n".join(Message(message).content for message in messages))
+            shaped = [self._shaped(Message(message)) for message in messages]
+            has_tools = tools or any("tool_calls" in each or each.get("role") == "tool" for each in shaped)
             text = self.tokenizer.apply_chat_template(
-                [self._shaped(Message(message)) for message in messages],
+                shaped,
+                chat_template=None if has_tools else self._toolless,  # the same text, in half the time
                 tools=self.codec.marked(tools) or None,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,

@@ -2,10 +2,12 @@
 
 import re
 import secrets
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from strop.chat.calls import ToolSchemas
 from strop.chat.codec import Codec
@@ -18,23 +20,57 @@ from strop.core.sampler import Completion
 _SLOT = secrets.token_hex(12)
 
 
-@dataclass(frozen=True, eq=False)
-class Context:
-    """What the model is given for one turn. `turns` are its own earlier replies, by their place in `messages`.
+class Shown(NamedTuple):
+    """A history in each of its forms. `turns` are the model's own replies, by their place in the whole history.
 
     `text` is what the template rendered, with a slot in place of the content of each of those replies.
-    The last `opening` of the ids are not in it: they start the reply with a call.
-    `follows` is the turn to whose messages and ids this context only adds, if there is one.
     """
 
-    messages: Sequence[Message]
+    messages: list[Message]
     turns: Mapping[int, "Turn"]
-    tools: ToolSchemas
     text: str
-    token_ids: list[int]
+    token_ids: "array[int]"  # the garbage collector would go over a list's items
+
+
+@dataclass(eq=False)
+class Context:
+    """What the model is given for one turn: what is `added` to the turn that it `follows`, if there is one.
+
+    The last `opening` of the ids are not in the text: they start the reply with a call.
+    """
+
+    added: Shown
+    tools: ToolSchemas
     opening: int = 0
     follows: "Turn | None" = None
     shortcut: Shortcut | None = None
+    _whole: Shown | None = None
+
+    @property
+    def whole(self) -> Shown:
+        if self._whole is None:
+            self._whole = self._joined()
+        return self._whole
+
+    def release(self) -> None:
+        """Forget `whole` until it is asked for. Kept for every turn, it would grow with the square of their number."""
+        self._whole = None
+
+    def _joined(self) -> Shown:
+        chain = [self]
+        while follows := chain[-1].follows:
+            chain.append(follows.context)
+        messages: list[Message] = []
+        turns: dict[int, Turn] = {}
+        token_ids = array("i")
+        for context in reversed(chain):
+            if follows := context.follows:
+                messages.append(follows.reply.message)
+                token_ids.extend(follows.completion.token_ids)
+            messages += context.added.messages
+            turns |= context.added.turns
+            token_ids += context.added.token_ids
+        return Shown(messages, turns, "".join(context.added.text for context in reversed(chain)), token_ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,47 +101,56 @@ class Turn:
 
     def leads_to(self, messages: Sequence[Message], turns: Mapping[int, "Turn"]) -> bool:
         """Whether a history is this turn's own, then this turn, and then at least one message from someone else."""
-        place = len(self.context.messages)
+        place = len(self.context.whole.messages)
         return (
             len(messages) > place + 1
-            and messages[:place] == self.context.messages
-            and turns == {**self.context.turns, place: self}
+            and messages[:place] == self.context.whole.messages
+            and turns == {**self.context.whole.turns, place: self}
             and all(message.role != "assistant" for message in messages[place + 1 :])
         )
 
 
+class History(NamedTuple):
+    """`turns` are the model's own replies, by their place in `messages`. `latest` is the one that `leads_to` them."""
+
+    messages: list[Message]
+    turns: dict[int, Turn]
+    latest: Turn | None
+
+
 def build_context(
     template: Template,
-    messages: Sequence[Message],
-    turns: Mapping[int, Turn],
+    history: History,
     tools: ToolSchemas,
     variables: Variables | None,
+    opening: Sequence[int],
 ) -> Context:
     """Continue the ids of the latest turn that the template still shows as it was sampled, and encode the rest."""
-    latest = turns[max(turns)] if turns else None
-    if latest and not latest.leads_to(messages, turns):
-        latest = None
-    text, shortcut = _rendered(template, messages, turns, tools, variables, latest)
-    kept: list[int] = []
+    messages, turns, latest = history
+    text, shortcut = _rendered(template, history, tools, variables)
+    kept = array("i")
     rest, follows = text, None
     for place in sorted(turns, reverse=True):
         if (after := _text_after(turn := turns[place], text, template)) is not None:
-            kept, rest = turn.context.token_ids + turn.completion.token_ids, after
+            kept, rest = turn.context.whole.token_ids + array("i", turn.completion.token_ids), after
             follows = latest if turn is latest else None
             break
     _extend(kept, rest, turns, template.codec)
-    return Context(messages, turns, tools, text, kept, follows=follows, shortcut=shortcut)
+    kept.extend(opening)
+    added = whole = Shown(messages, turns, text, kept)
+    if follows:
+        before = follows.context.whole
+        place, count = len(before.messages), len(before.token_ids) + len(follows.completion.token_ids)
+        added = Shown(messages[place + 1 :], {place: follows}, text[len(before.text) :], kept[count:])
+        follows.context.release()
+    return Context(added, tools, len(opening), follows, shortcut, whole)
 
 
 def _rendered(
-    template: Template,
-    messages: Sequence[Message],
-    turns: Mapping[int, Turn],
-    tools: ToolSchemas,
-    variables: Variables | None,
-    latest: Turn | None,
+    template: Template, history: History, tools: ToolSchemas, variables: Variables | None
 ) -> tuple[str, Shortcut | None]:
-    """The text of a context, and its shortcut. `latest` is the turn that these messages only add to, if any."""
+    """The text of a context, and its shortcut."""
+    messages, turns, latest = history
 
     def whole() -> str:
         stand_ins = [turns[place].stand_in if place in turns else message for place, message in enumerate(messages)]
@@ -117,7 +162,7 @@ def _rendered(
     # A template may show a thought for some turns, and then go back to drop it.
     if not latest or not latest.context.shortcut or latest.reply.thought is not None:
         return whole(), None
-    reply, before = latest.stand_in, latest.context
+    reply, before = latest.stand_in, latest.context.whole
     shortcut, check = latest.context.shortcut.after(reply)
     added = shortcut.added_text(template, [reply, *messages[len(before.messages) + 1 :]], tools, variables)
     if added is None:
@@ -133,16 +178,16 @@ def _text_after(turn: Turn, text: str, template: Template) -> str | None:
 
     Spacing and the spelling of a call's arguments are no rewrite: there the model's own tokens stand.
     """
-    if turn.clipped or not text.startswith(turn.context.text):
+    if turn.clipped or not text.startswith(before := turn.context.whole.text):
         return None
-    text = text.removeprefix(turn.context.text)
+    text = text[len(before) :]
     if end := template.end_token(turn.completion.token_ids):
         rendered, found, after = text.partition(end)
     else:
         rendered, found, after = text.partition(turn.slot)
         rendered += found
         after = after.removeprefix(turn.stand_in.content.partition(turn.slot)[2])
-    tail = turn.context.text.rstrip()[-len(template.form.thought[0]) :]  # it may open a thought
+    tail = before.rstrip()[-len(template.form.thought[0]) :]  # it may open a thought
     shown = read_reply(rendered, tail, turn.context.tools, template.form, template.codec)
     thought, content = split_thought(turn.stand_in.content)
     same = (
@@ -153,7 +198,7 @@ def _text_after(turn: Turn, text: str, template: Template) -> str | None:
     return after if found and same else None
 
 
-def _extend(token_ids: list[int], text: str, turns: Mapping[int, Turn], codec: Codec) -> None:
+def _extend(token_ids: "array[int]", text: str, turns: Mapping[int, Turn], codec: Codec) -> None:
     """Append the ids of `text`, with each slot filled by the ids that were sampled for it."""
 
     def encode(text: str) -> list[int]:
@@ -165,10 +210,10 @@ def _extend(token_ids: list[int], text: str, turns: Mapping[int, Turn], codec: C
         before, sampled, after = _sampled_content(by_number[int(number)], codec)
         pending += codec.marked(before)
         if sampled:
-            token_ids += encode(pending) + sampled
+            token_ids.fromlist(encode(pending) + sampled)
             pending = ""
         pending += codec.marked(after) + following
-    token_ids += encode(pending)
+    token_ids.fromlist(encode(pending))
 
 
 def _sampled_content(turn: Turn, codec: Codec) -> tuple[str, list[int], str]:

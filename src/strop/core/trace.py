@@ -128,13 +128,16 @@ class Trace:
 
     @property
     def messages(self) -> list[Message]:
-        """The conversation that leads to the newest node."""
-        return [self.nodes[index].message for index in self.path(len(self.nodes) - 1 if self.nodes else None)]
+        """The conversation that leads to the newest node, as copies: to edit one does not change the record."""
+        return [Message(self.nodes[index].message) for index in self.path(len(self.nodes) - 1 if self.nodes else None)]
 
     @property
     def reply(self) -> str:
         """The last assistant text, or "" if there is none."""
-        return next((message.content for message in reversed(self.messages) if message.role == "assistant"), "")
+        node = self.nodes[-1] if self.nodes else None
+        while node and node.message.role != "assistant":
+            node = None if node.parent is None else self.nodes[node.parent]
+        return node.message.content if node else ""
 
     @property
     def sampled_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """A chat with something that gives text and no tokens: an endpoint, or a script."""
 
 import copy
+from array import array
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, cast
@@ -9,7 +10,7 @@ from strop.chat.calls import ToolSchemas
 from strop.chat.chat import Chat
 from strop.chat.reply import Reply, split_thought
 from strop.chat.template import Template, Variables
-from strop.chat.turn import Context, Turn
+from strop.chat.turn import Context, Shown, Turn
 from strop.core.errors import PromptTooLong, RolloutError
 from strop.core.message import Message, as_messages
 from strop.core.sampler import Completion, Sampler, SamplingParams
@@ -67,9 +68,8 @@ class TextChat(Chat):
             [0.0] * response.tokens,
             finish_reason="length" if response.cut_off else "stop",
         )
-        self.trace.add(Node.of(self._graft_messages(history), reply.message, sampled=completion))
-        self.trace.truncated |= response.cut_off
-        return Turn(number, Context(history, {}, tools or (), "", []), completion, reply)
+        self._record(history, Node.of(self._graft_messages(history), reply.message, sampled=completion), completion)
+        return Turn(number, Context(Shown(history, {}, "", array("i")), tools or ()), completion, reply)
 
     def base_url(self) -> NoReturn:
         raise NoBaseUrl("chat.base_url() needs a model that strop runs itself. It cannot stand for an endpoint.")

@@ -127,7 +127,7 @@ class _Episode:
             self._fail(error if typed else RolloutError(f"A request to the rollout's URL raised {describe(error)}."))
             raise ApiError(500, str(self.failure)) from error
         self._refusals = 0
-        return Draft(turn.context.token_ids, turn.completion, turn.context.opening)
+        return Draft(turn.context.whole.token_ids, turn.completion, turn.context.opening)
 
     def _fail(self, error: Exception) -> None:
         if self.failure is None:
