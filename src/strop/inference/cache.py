@@ -1,6 +1,6 @@
 """The keys and values, and attention over them."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from strop.inference.scheduler import Plan
 from strop.model import native
 from strop.model.attention import BLOCK_ROWS, Block, Scoring, attention_dtype
+from strop.model.gpu import trial
 from strop.model.model import Model
 
 GATHERED_KEYS = 2**17  # bounds the copy that a batch of decoding rows makes
@@ -41,16 +42,28 @@ class Cache:
         if slots > self._size:
             self._size = min(self._capacity, max(2 * slots, 1024))
 
+    @property
+    def scratch(self) -> int:
+        """One more slot, after those that are reserved. It holds no token, so padding may write there."""
+        return self._size
+
+    def store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Put rows in their slots, and give all of the layer's keys and values."""
+        keys, values = self.layer(layer, key, value)
+        keys.index_copy_(1, slots, key.to(keys.dtype).transpose(0, 1))
+        values.index_copy_(1, slots, value.to(keys.dtype).transpose(0, 1))
+        return keys, values
+
     def layer(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, with room for the reserved slots, for rows like `key` and `value`."""
         keys, values = self._layers.get(layer, (None, None))
-        if keys is None or values is None or keys.shape[1] < self._size:
+        if keys is None or values is None or keys.shape[1] <= self.scratch:
             dtype = attention_dtype(value)
             keys, values = self._layers[layer] = self._grown(keys, key, dtype), self._grown(values, value, dtype)
         return keys, values
 
     def _grown(self, old: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        new = rows.new_empty(rows.shape[1], self._size, rows.shape[2], dtype=dtype)
+        new = rows.new_empty(rows.shape[1], self.scratch + 1, rows.shape[2], dtype=dtype)
         if old is not None:
             new[:, : old.shape[1]] = old
         return new
@@ -68,21 +81,41 @@ class CacheAttention:
         self._starts = np.repeat(lengths.cumsum() - lengths, self._counts)
         self._positions = np.arange(len(plan.tokens)) + np.repeat(lengths - self._counts.cumsum(), self._counts)
         cache.reserve(int(self._table.max()) + 1)
-        self.positions = self._tensor(self._positions)
-        self._slots = self._tensor(self._table[self._starts + self._positions])
         self.index = [torch.from_numpy(x) for x in (self._table, self._starts, self._positions)]
 
+    @cached_property
+    def positions(self) -> Tensor:
+        return self._tensor(self._positions)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        return self._tensor(self._table[self._starts + self._positions])
+
+    @cached_property
+    def _device_index(self) -> list[Tensor]:
+        return [self._tensor(self._table), self._tensor(self._starts), self.positions]
+
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        keys, values = self.cache.layer(layer, key, value)
-        keys.index_copy_(1, self._slots, key.to(keys.dtype).transpose(0, 1))
-        values.index_copy_(1, self._slots, value.to(keys.dtype).transpose(0, 1))
+        keys, values = self.cache.store(layer, self._slots, key, value)
         query = query.to(keys.dtype)
         rows, heads, width = query.shape
-        out = query.new_empty(rows, heads, values.shape[2])
-        if scoring.is_plain and keys.shape == values.shape and native.accepts(width, query):
+        plain = scoring.is_plain and keys.shape == values.shape
+        if plain and has_kernel(query.device, query.dtype, heads, len(keys), width):
+            return self._by_triton(query, keys, values, scoring)
+        if plain and native.accepts(width, query):
+            out = query.new_empty(query.shape)
             sizes = rows, len(keys), heads // len(keys), width, keys.shape[1], scoring.window or 0
             native.call("cache_attention", query, keys, values, *self.index, out, *sizes, float(scoring.scale))
             return out
+        return self._by_blocks(query, keys, values, scoring)
+
+    def _by_triton(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        from strop.model.gpu import slots
+
+        return slots.attend(query, keys, values, self._device_index, scoring.scale, scoring.window)
+
+    def _by_blocks(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        out = query.new_empty(*query.shape[:2], values.shape[2])
         for chosen, slots, block in self._blocks:
             out[chosen] = block.attend(
                 query[chosen], keys.transpose(0, 1)[slots], values.transpose(0, 1)[slots], scoring
@@ -111,3 +144,22 @@ class CacheAttention:
 
     def _tensor(self, array: NDArray[np.int64]) -> Tensor:
         return torch.as_tensor(array, device=self._device)
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+    """Whether Triton reads the cache for heads of this shape."""
+    return trial.applies(device, dtype) and _passes_trial(device, dtype, heads, key_heads, width)
+
+
+@cache
+def _passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+    def compare() -> trial.Pairs:
+        slots = np.arange(150) * 7 % 150
+        plan = Plan([0] * 21, [(1, slots), (19, slots[:70]), (1, slots[99:100])])
+        attend = CacheAttention(Cache(150), plan, device)
+        query, keys, values = trial.noise(device, dtype, (21, heads, width), *[(key_heads, 150, width)] * 2)
+        for scoring in (Scoring(width**-0.5), Scoring(width**-0.5, window=40)):
+            expected = attend._by_blocks(query.float(), keys.float(), values.float(), scoring)
+            yield attend._by_triton(query, keys, values, scoring), expected
+
+    return trial.passes("The kernel for the sampler's attention", dtype, compare)

@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA. All modules but `trial` import Triton, so import them only where they are called."""
