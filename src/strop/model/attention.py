@@ -1,8 +1,8 @@
 """Attention for tokens that are laid out as a flat list of rows, whatever trees they form."""
 
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Protocol
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from strop.model import native
+from strop.model.gpu import trial
 from strop.model.paths import Paths
+
+if TYPE_CHECKING:
+    from strop.model.gpu.forest import Forest
 
 BLOCK_ROWS = 128
 
@@ -92,6 +96,12 @@ class TreeAttention:
         return Paths(self._positions)
 
     @cached_property
+    def _forest(self) -> "Forest":
+        from strop.model.gpu.forest import Forest
+
+        return Forest(self._positions, self._device)
+
+    @cached_property
     def _blocks(self) -> list[tuple[Block, Tensor]]:
         """For the PyTorch path: each block, and the rows that are its keys."""
         positions, tensor, blocks = self._positions, partial(torch.as_tensor, device=self._device), []
@@ -111,8 +121,15 @@ class TreeAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         dtype = attention_dtype(value)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        if scoring.is_plain and key.shape == value.shape and native.accepts(query.shape[-1], query):
-            return self._paths.attend(query, key, value, scoring.scale, scoring.window)
+        if scoring.is_plain and key.shape == value.shape:
+            (_, heads, width), key_heads = query.shape, key.shape[1]
+            if trial.applies(query.device, dtype) and _passes_trial(query.device, dtype, heads, key_heads, width):
+                return self._forest.attend(query, key, value, scoring.scale, scoring.window)
+            if native.accepts(width, query):
+                return self._paths.attend(query, key, value, scoring.scale, scoring.window)
+        return self._by_blocks(query, key, value, scoring)
+
+    def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         return torch.cat(
             [
                 block.attend(
@@ -121,3 +138,16 @@ class TreeAttention:
                 for (block, seen), queries in zip(self._blocks, query.split(BLOCK_ROWS), strict=True)
             ]
         )
+
+
+@cache
+def _passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+    def compare() -> trial.Pairs:
+        positions, scale = np.r_[0:70, 30:90, 0:9], width**-0.5
+        tree = TreeAttention(positions, device)
+        inputs = trial.noise(device, dtype, *((len(positions), n, width) for n in (heads, key_heads, key_heads)))
+        for window in (None, 40):
+            kernel = partial(tree._forest.attend, scale=scale, window=window)
+            yield from trial.with_gradients(kernel, partial(tree._by_blocks, scoring=Scoring(scale, window)), inputs)
+
+    return trial.passes("The kernel for the trainer's attention", dtype, compare)
