@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from strop.inference.cache import Cache, CacheAttention
+from strop.inference.graphs import Graphs, can_replay
 from strop.inference.packed import PackedDecoder, can_pack
 from strop.inference.prompt_scores import score
 from strop.inference.request import Request
@@ -30,10 +31,17 @@ class TreeRunner:
     def _fastest(self) -> Model | PackedDecoder:
         return PackedDecoder(self._model) if can_pack(self._model) else self._model
 
+    @cached_property
+    def _graphs(self) -> Graphs | None:
+        return Graphs(self._model, self._cache) if can_replay(self._model) else None
+
     def logits(self, plan: Plan) -> Tensor:
         model, device = self._fastest, self._model.device
         attend = CacheAttention(self._cache, plan, device)
-        hidden = model(torch.tensor(plan.tokens, device=device), attend.positions, attend)
+        if len(plan.tokens) == len(plan.spans) and self._graphs:  # one row a sequence: no prompt is being read
+            hidden = self._graphs(plan.tokens, attend)
+        else:
+            hidden = model(torch.tensor(plan.tokens, device=device), attend.positions, attend)
         if plan.scored:
             score(self._model, hidden[plan.scored_rows], plan.scored)
         rows = list(dict.fromkeys(plan.ready_rows))  # replies that are equal so far share a row
