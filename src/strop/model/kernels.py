@@ -1,5 +1,6 @@
 """Row-wise operations. Each uses its fused kernel where that applies, and else its plain PyTorch twin."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from strop.model import native
+from strop.model.gpu import trial
 
 BLOCK = 256
 
@@ -30,9 +32,29 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    if trial.applies(gate.device, gate.dtype) and _swiglu_passes_trial(gate.device, gate.dtype):
+        return _triton_swiglu(gate, up)
     if native.accepts(gate.shape[-1], gate, up):
         return _apply(_SwiGLU, gate, up)
+    return _plain_swiglu(gate, up)
+
+
+def _plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
+
+
+def _triton_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    from strop.model.gpu.swiglu import SwiGLU
+
+    return _apply(SwiGLU, gate, up)
+
+
+@cache
+def _swiglu_passes_trial(device: torch.device, dtype: torch.dtype) -> bool:
+    def compare() -> trial.Pairs:
+        return trial.with_gradients(_triton_swiglu, _plain_swiglu, trial.noise(device, dtype, (3, 400), (3, 400)))
+
+    return trial.passes("The kernel for SwiGLU", dtype, compare)
 
 
 def block_masses(logits: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
