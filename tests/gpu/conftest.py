@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.gpu.cuda import forget_trials, interpret
+
 
 @pytest.fixture
 def device(twins):
@@ -11,3 +13,17 @@ def device(twins):
     if not (name or torch.cuda.is_available() or torch.backends.mps.is_available()):
         pytest.skip("there is no GPU")
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "mps"))
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def cuda(request, monkeypatch, twins, caplog):
+    """A device that runs the fast paths for CUDA. A test fails if one of them gave way to its twin unnoticed."""
+    pytest.importorskip("triton")
+    if request.param == "interpreter":
+        interpret(monkeypatch)
+    elif not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
+    forget_trials()
+    yield torch.device("cuda" if request.param == "cuda" else "cpu")
+    forget_trials()
+    assert not [record.message for record in caplog.get_records("call") if "failed its trial" in record.message]

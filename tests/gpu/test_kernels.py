@@ -1,0 +1,161 @@
+"""The Triton kernels against their twins in float32: in Triton's interpreter, and on a CUDA GPU if there is one."""
+
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from strop.inference.cache import Cache, CacheAttention, has_kernel
+from strop.inference.scheduler import Plan
+from strop.model import attention, kernels
+from strop.model.attention import Scoring, TreeAttention
+from strop.model.files import load_model
+from strop.model.gpu import trial
+from tests.tiny import VOCABULARY, reference, relative_error
+
+pytest.importorskip("triton")
+from strop.model.gpu import forest, slots, swiglu
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 0.02}
+shapes = pytest.mark.parametrize(
+    ("dtype", "heads", "key_heads", "width", "window"),
+    [
+        (torch.float32, 3, 1, 6, 21),
+        (torch.bfloat16, 4, 2, 80, None),
+        *(
+            slow(dtype, *shape, window)
+            for dtype in TOLERANCES
+            for shape in ((9, 3, 64), (2, 2, 128), (7, 1, 16), (2, 1, 256))
+            for window in (None, 1, 70)
+        ),
+    ],
+)
+FOREST = np.r_[0:70, 40:41, 40:75, 3:9, 0:1, 0:20]
+
+
+def random_forest(seed):
+    generator, positions = np.random.default_rng(seed), [0]
+    for _ in range(generator.integers(300)):
+        positions.append(generator.integers(positions[-1] + 1) if generator.random() < 0.05 else positions[-1] + 1)
+    return np.array(positions)
+
+
+def attention_over(spans, device):
+    return CacheAttention(Cache(999), Plan([0] * sum(count for count, _ in spans), spans), device)
+
+
+@shapes
+def test_the_samplers_attention_matches_the_twin_and_reads_no_other_slot(cuda, dtype, heads, key_heads, width, window):
+    order = np.random.default_rng(0).permutation(200)
+    spans = [(1, order[:129]), (1, order[5:6]), (23, order[50:125]), (3, order[140:143]), (1, order[:64])]
+    attend, scoring = attention_over(spans, cuda), Scoring(0.3, window)
+    query, keys, values = trial.noise(cuda, dtype, (29, heads, width), *[(key_heads, 200, width)] * 2)
+    keys[:, order[143:]] = values[:, order[143:]] = torch.nan
+    expected = attend._by_blocks(query.float(), keys.float(), values.float(), scoring)
+    assert relative_error(attend._by_triton(query, keys, values, scoring), expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("window", [None, 30])
+def test_a_row_gets_the_same_bits_alone_as_in_a_prompt(cuda, window):
+    query, keys, values = trial.noise(cuda, torch.float32, (12, 2, 16), (1, 70, 16), (1, 70, 16))
+    together, alone = (
+        attention_over(spans, cuda)._by_triton(query, keys, values, Scoring(0.3, window))
+        for spans in ([(12, np.arange(70))], [(1, np.arange(length)) for length in range(59, 71)])
+    )
+    assert torch.equal(together, alone)
+
+
+def tree_pairs(positions, device, dtype, heads, key_heads, width, window):
+    tree = TreeAttention(positions, device)
+    inputs = trial.noise(device, dtype, *((len(positions), count, width) for count in (heads, key_heads, key_heads)))
+    kernel = partial(tree._forest.attend, scale=0.3, window=window)
+    return trial.with_gradients(kernel, partial(tree._by_blocks, scoring=Scoring(0.3, window)), inputs)
+
+
+def assert_close(pairs, dtype):
+    for found, expected in pairs:  # a row that sees only itself has gradients of 0
+        assert (found - expected).abs().max() < TOLERANCES[dtype] * expected.abs().max().clamp(min=3)
+
+
+@shapes
+def test_tree_attention_and_its_gradients_match_the_twin(cuda, dtype, heads, key_heads, width, window):
+    assert_close(tree_pairs(FOREST, cuda, dtype, heads, key_heads, width, window), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("positions", [np.r_[0], np.r_[0:64], np.zeros(65, int), *map(random_forest, range(8))])
+def test_any_forest_matches_the_twin_and_gives_the_same_bits_twice(cuda, positions):
+    first, second = (list(tree_pairs(positions, cuda, torch.float32, 2, 1, 16, 50)) for _ in range(2))
+    assert_close(first, torch.float32)
+    assert all(torch.equal(one, other) for (one, _), (other, _) in zip(first, second, strict=True))
+
+
+def test_blocks_of_other_branches_and_beyond_the_window_are_skipped():
+    two_replies = forest.Forest(np.r_[0:12, 4:12], torch.device("cpu"))
+
+    def partners(window):
+        *_, bounds, blocks = two_replies.indexes(4, window)[0]
+        return [each.tolist() for each in blocks.tensor_split(bounds[1:-1].tolist())]
+
+    assert partners(100) == [[0], [0, 1], [0, 1, 2], [0, 3], [0, 3, 4]]
+    assert partners(5) == [[0], [0, 1], [1, 2], [0, 3], [3, 4]]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_swiglu_and_its_gradients_match_the_twin(cuda, dtype):
+    gate, up = trial.noise(cuda, dtype, (50, 23), (23, 50))
+    assert_close(trial.with_gradients(kernels.swiglu, kernels._plain_swiglu, [20 * gate.T, up]), dtype)
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", slow("llama3-rope"), slow("qwen3"), slow("qwen3-moe")])
+def test_a_model_whose_trials_run_inside_a_recomputed_pass_matches_transformers(cuda, tiny, architecture):
+    folder = tiny(architecture, num_attention_heads=2, num_key_value_heads=1)
+    model, oracle = load_model(folder, cuda), reference(folder)
+    positions, branch = np.r_[0:9, 4:12], np.r_[0:4, 9:17]
+    tokens, tree, state = torch.arange(17) * 7 % VOCABULARY, TreeAttention(positions, cuda), torch.get_rng_state()
+    hidden = checkpoint(model, tokens.to(cuda), torch.as_tensor(positions, device=cuda), tree, use_reentrant=False)
+    for logits in (model.logits(hidden)[branch], oracle(tokens[None, branch]).logits[0]):
+        logits.logsumexp(-1).sum().backward()
+    assert "_blocks" not in vars(tree)
+    assert torch.equal(state, torch.get_rng_state())
+    for name, parameter in model.named_parameters():
+        assert relative_error(parameter.grad.cpu(), oracle.get_parameter(name.removeprefix("wrapped.")).grad) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("shape", [(9, 3, 64), (7, 1, 128)])
+def test_the_trials_pass_for_the_heads_of_real_models(cuda, dtype, shape):
+    assert attention._passes_trial(cuda, dtype, *shape) and has_kernel(cuda, dtype, *shape)
+
+
+@pytest.mark.parametrize("fault", [lambda query: 1 / 0, torch.zeros_like, lambda query: query * torch.nan])
+def test_a_kernel_that_fails_its_trial_gives_way_to_the_twin_with_one_line(cuda, monkeypatch, caplog, fault):
+    monkeypatch.setattr(slots, "attend", lambda query, *rest: fault(query))
+    monkeypatch.setattr(forest.Forest, "attend", lambda self, query, *rest, **options: fault(query))
+    monkeypatch.setattr(swiglu.SwiGLU, "run", fault)
+    (x,), scoring = trial.noise(cuda, torch.float32, (5, 2, 16)), Scoring(0.3)
+    tree = TreeAttention(np.arange(5), cuda)
+    with torch.inference_mode():
+        for attend in 2 * [tree, attention_over([(5, np.arange(5))], cuda)]:
+            torch.testing.assert_close(attend(0, x, x, x, scoring), tree._by_blocks(x, x, x, scoring))
+            assert torch.equal(kernels.swiglu(x, x), kernels._plain_swiglu(x, x))
+    assert ["failed its trial" in line for line in caplog.text.splitlines()] == [True] * 3
+    caplog.clear()
+
+
+def test_the_kernels_need_cuda_and_triton_and_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(trial, "_enabled", trial._enabled.__wrapped__)
+    monkeypatch.delenv("STROP_KERNELS", raising=False)
+    gpu = torch.device("cuda")
+    assert trial.applies(gpu, torch.bfloat16)
+    assert not trial.applies(gpu, torch.float16) and not trial.applies(torch.device("mps"), torch.float32)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "triton", None)
+        assert not trial.applies(gpu, torch.bfloat16)
+    monkeypatch.setenv("STROP_KERNELS", "0")
+    assert not trial.applies(gpu, torch.bfloat16)
