@@ -43,7 +43,7 @@ def rows(kind: type[BaseModel]) -> Iterator[tuple[str, str, str, str]]:
     required = any(field.is_required() for field in kind.model_fields.values())
     defaults = kind.model_construct() if required else kind()  # a validator may fill in a preset
     for key, field in kind.model_fields.items():
-        if not (field.exclude or _table(field)):
+        if not _table(field):
             default = "required" if field.is_required() else _value(getattr(defaults, key))
             yield key, _type(schemas[key]), default, " ".join((field.description or "").split())
 

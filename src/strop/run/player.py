@@ -7,6 +7,7 @@ from strop.chat.chat import Chat
 from strop.chat.template import Template
 from strop.core.sampler import Sampler
 from strop.orchestrator.player import Player
+from strop.run.launch.settings import LaunchedWorkers
 from strop.run.settings import Config
 from strop.run.workers.dispatcher import dispatching
 
@@ -28,6 +29,6 @@ async def playing(config: Config, sampler: Sampler, template: Template) -> Async
 
     async with AsyncExitStack() as stack:
         player = Player(sampler, template, config.rollout.sampling(), config.rollout.timeout_seconds, host)
-        if config.launch.env_worker_addresses:
-            player = await stack.enter_async_context(dispatching(config, player))
+        if isinstance(config.launch, LaunchedWorkers):
+            player = await stack.enter_async_context(dispatching(config.launch, str(config.server.key), player))
         yield player

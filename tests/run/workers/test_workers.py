@@ -160,3 +160,8 @@ def test_a_group_that_ends_early_stops_sampling(template, ending, kind, words):
                 await asyncio.sleep(0.01)
 
     asyncio.run(run())
+
+
+def test_the_workers_addresses_are_not_a_setting():
+    with pytest.raises(strop.UsageError, match=r"launch\.env_worker_addresses"):
+        resolve({"launch": {"env_worker_addresses": [[LOOPBACK, 1]]}})

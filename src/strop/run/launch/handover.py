@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from strop.core.errors import UsageError
+from strop.run.launch.settings import LaunchedWorkers
 from strop.run.settings import Config
 
 VARIABLE = "STROP_HANDOVER"
@@ -20,6 +21,8 @@ Wiring = dict[str, dict[str, Any]]
 
 def wired(config: Config, wiring: Wiring) -> Config:
     """`config`, with the values in `wiring` put into its tables."""
+    if "env_worker_addresses" in wiring.get("launch", ()):
+        config = config.model_copy(update={"launch": LaunchedWorkers(**config.launch.model_dump(exclude_unset=True))})
     tables = {name: getattr(config, name).model_copy(update=values) for name, values in wiring.items()}
     return config.model_copy(update=tables)
 

@@ -45,8 +45,6 @@ class LaunchSettings(Settings):
     """What each server is given at least, on a cluster with GPUs."""
     env_workers: int = Field(0, ge=0, le=1024)
     """Processes that play and score the rollouts. With 0 the orchestrator does."""
-    env_worker_addresses: list[list[str | int]] = Field([], exclude=True)
-    """Not for users: the host and port of each, which a launcher gives to its orchestrator."""
     startup_seconds: PositiveFloat = 1800.0
     """How long a role waits for another to come up."""
     freeze_seconds: float = Field(60.0, ge=1)
@@ -55,3 +53,9 @@ class LaunchSettings(Settings):
     """Where the trainer puts new weights for samplers in other processes: a folder or URL that both can reach.
     By default shared memory when strop starts them on one machine, and else `weights/` under `output_dir`."""
     slurm: SlurmSettings = SlurmSettings()
+
+
+class LaunchedWorkers(LaunchSettings):
+    """The table once a launcher has added each worker's host and port, which are no setting that a user can give."""
+
+    env_worker_addresses: list[list[str | int]] = Field([], exclude=True)

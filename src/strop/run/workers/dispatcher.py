@@ -17,7 +17,7 @@ from strop.core.task import Task
 from strop.core.trace import Group
 from strop.envs.env import Env
 from strop.orchestrator.player import Player
-from strop.run.settings import Config
+from strop.run.launch.settings import LaunchedWorkers
 from strop.run.workers.channel import LINE_BYTES, Channel, token
 from strop.run.workers.wire import COMPLETION, PARAMS, all_tasks, unpack_trace
 
@@ -53,14 +53,14 @@ class Dispatcher(Player):
 
 
 @asynccontextmanager
-async def dispatching(config: Config, player: Player) -> AsyncIterator[Dispatcher]:
+async def dispatching(launch: LaunchedWorkers, key: str, player: Player) -> AsyncIterator[Dispatcher]:
     """The workers exit when the block ends."""
-    launch, workers = config.launch, []
+    workers = []
     async with AsyncExitStack() as stack:
         for number, (host, port) in enumerate(launch.env_worker_addresses, 1):
             name = f"The environment worker {number} on {host}"
             reader, writer = await _connect(name, str(host), int(port), launch.startup_seconds)
-            writer.write(token(str(config.server.key)) + player.sampler.context_tokens.to_bytes(8))
+            writer.write(token(key) + player.sampler.context_tokens.to_bytes(8))
             workers.append(Channel(name, (reader, writer), partial(_sample, player.sampler)))
             stack.push_async_callback(workers[-1].close)
         patience = player.timeout_seconds + launch.startup_seconds
