@@ -38,7 +38,7 @@ def simulate(seconds, staleness):
     async def train():
         env = strop.Env([strop.Task("a")], rewards=[len])
         settings = RolloutSettings(groups_per_step=GROUPS, max_staleness=staleness)
-        rollouts, dropped = Rollouts(Schedule({"env": env}, {"env": 1}, 0), Player(), settings), 0
+        rollouts, dropped = Rollouts(Schedule({"env": env}, {"env": 1}, 0, settings), Player(), settings), 0
         for version in range(STEPS):
             start = clock.now
             groups, metrics = await rollouts.take(version)

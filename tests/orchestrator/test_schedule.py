@@ -2,11 +2,12 @@ from collections import Counter
 
 from strop import Env, Task
 from strop.orchestrator.schedule import Schedule
+from strop.orchestrator.settings import RolloutSettings
 
 
 def schedule_for(weights, seed=0):
     envs = {name: Env([Task(f"{name}{n}") for n in range(10)], rewards=[len]) for name in weights}
-    return Schedule(envs, weights, seed)
+    return Schedule(envs, weights, seed, RolloutSettings())
 
 
 def prompts(schedule, count):

@@ -25,11 +25,11 @@ class Schedule:
     """
 
     def __init__(
-        self, envs: Mapping[str, Env], weights: Mapping[str, float], seed: int, settings: RolloutSettings | None = None
+        self, envs: Mapping[str, Env], weights: Mapping[str, float], seed: int, settings: RolloutSettings
     ) -> None:
         self.envs = envs
         self.seed = seed
-        self._settings = settings or RolloutSettings()
+        self._settings = settings
         self._weights = {name: weight for name, weight in weights.items() if weight > 0}
         self._drawn = dict.fromkeys(self._weights, 0)
         self._turns = dict.fromkeys(self._weights, 0)  # the same, but for a curriculum. Their sum tells the time
