@@ -27,7 +27,7 @@ def ours(preset, spread, **changes):
     """The loss, its gradients for the log-probabilities and the entropies, and the advantages."""
     sampled, logprobs, reference, entropies = tensors(spread)
     leaves, chosen = [logprobs.requires_grad_(), entropies.requires_grad_()], objective(preset, **changes)
-    batch = chosen.batch([group_of(REWARDS[:3], LENGTHS[:3]), group_of(REWARDS[3:], LENGTHS[3:])])
+    batch = chosen.plan([group_of(REWARDS[:3], LENGTHS[:3]), group_of(REWARDS[3:], LENGTHS[3:])]).batch
     weights, advantages = (
         torch.as_tensor(np.concatenate([getattr(sample, name) for sample in batch.samples]))
         for name in ("weights", "advantages")

@@ -50,28 +50,28 @@ def tokens_of(probabilities, sampled, advantages, **extras):
 def test_equal_rewards_have_no_advantage_and_cost_nothing_unless_a_term_needs_them(preset):
     groups = [group_of([0.7] * 7), group_of([0, 1])]
     assert objective(preset).advantages(groups)[0] == [0.0] * 7
-    assert len(objective(preset, squared_log_ratio=0.0).batch(groups).samples) == 2
+    assert len(objective(preset, squared_log_ratio=0.0).plan(groups).batch.samples) == 2
     for term in ("kl", "entropy", "squared_log_ratio"):
-        assert len(objective(preset, **{term: 0.1}).batch(groups).samples) == 9
+        assert len(objective(preset, **{term: 0.1}).plan(groups).batch.samples) == 9
 
 
 def test_a_failed_rollout_is_outside_baseline_loss_and_divisor():
     group = group_of([1, 0, None, 1], [1, 2, 50, 3])
     assert objective("dr_grpo").advantages([group])[0] == pytest.approx([1 / 3, -2 / 3, None, 1 / 3])
-    batch = objective("dapo").batch([group, group_of([None, None]), group_of([None, 1], [9, 4])])
+    batch = objective("dapo").plan([group, group_of([None, None]), group_of([None, 1], [9, 4])]).batch
     assert (len(batch.samples), batch.normaliser) == (3, 1 + 2 + 3 + 4)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_step_in_which_everything_failed_is_empty(preset):
     settings = {"teacher": "any"} if preset == "distill" else {}
-    assert objective(preset, **settings).batch([group_of([None, None])]).samples == []
+    assert objective(preset, **settings).plan([group_of([None, None])]).batch.samples == []
 
 
 def test_a_masked_truncated_rollout_stays_in_the_baseline_only():
     group = group_of([1, 0, 0], [1, 2, 10])
     group.traces[2].truncated = True
-    batch = objective("dapo", advantage="centred", mask_truncated=True).batch([group])
+    batch = objective("dapo", advantage="centred", mask_truncated=True).plan([group]).batch
     assert [sample.advantages[0] for sample in batch.samples] == pytest.approx([2 / 3, -1 / 3])
     assert batch.normaliser == 3
 
@@ -105,7 +105,7 @@ STANDARD = 0.5 / (math.sqrt(0.5) + 1e-4)
     ],
 )
 def test_presets_give_the_loss_worked_out_by_hand(preset, ratio, expected):
-    batch = objective(preset).batch([group_of([1, 0], [2, 6]), group_of([1, 1], [2, 2])])
+    batch = objective(preset).plan([group_of([1, 0], [2, 6]), group_of([1, 1], [2, 2])]).batch
     assert loss_at(objective(preset), batch, ratio) == pytest.approx(expected, rel=1e-5)
 
 
@@ -146,11 +146,11 @@ def test_ppo_trains_the_values_towards_their_returns_and_the_policy_by_gae():
 
 def test_any_part_of_a_preset_can_be_overridden():
     changed = objective("dapo", advantage="centred", loss="weighted")
-    assert loss_at(changed, changed.batch([group_of([1, 0], [2, 6])]), 2.0) == pytest.approx((-2 + 6) / 8)
+    assert loss_at(changed, changed.plan([group_of([1, 0], [2, 6])]).batch, 2.0) == pytest.approx((-2 + 6) / 8)
 
 
 def test_minibatches_take_whole_groups():
-    batch = objective("dapo", minibatches=2).batch([group_of([1, 0], [length] * 2) for length in (1, 2, 3)])
+    batch = objective("dapo", minibatches=2).plan([group_of([1, 0], [length] * 2) for length in (1, 2, 3)]).batch
     assert [[len(sample.trained) for sample in part] for part in batch.split()] == [[1, 1, 3, 3], [2, 2]]
 
 
@@ -199,7 +199,7 @@ def own(tmp_path):
 
 def test_an_own_advantage_and_loss_are_used(own):
     mine = own(advantage="best", loss="doubled")
-    assert loss_at(mine, mine.batch([group_of([1, None, 0], [2, 9, 6])]), 1.5) == pytest.approx(-2 * 1.5 * 2 / 8)
+    assert loss_at(mine, mine.plan([group_of([1, None, 0], [2, 9, 6])]).batch, 1.5) == pytest.approx(-2 * 1.5 * 2 / 8)
 
 
 @pytest.mark.parametrize(
@@ -216,4 +216,4 @@ def test_an_own_advantage_and_loss_are_used(own):
 def test_mistakes_in_an_own_function_are_named(own, names, message):
     with pytest.raises(UsageError, match=message):
         mine = own(**names)
-        loss_at(mine, mine.batch([group_of([1, 0])]), 1.0)
+        loss_at(mine, mine.plan([group_of([1, 0])]).batch, 1.0)

@@ -1,6 +1,7 @@
 import pytest
 
 import strop
+from strop.algorithms.objective import Objective
 from strop.inference.engine import Engine
 from strop.run.directory import RunDirectory
 from strop.trainer.trainer import Trainer
@@ -32,3 +33,11 @@ def test_a_step_that_could_not_be_logged_is_not_saved(tiny, tmp_path, monkeypatc
     with pytest.raises(strop.RunError, match="The disk is full"):
         strop.rl(small_run(tmp_path, tiny()))
     assert [folder.name for folder in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
+
+
+def test_each_step_finds_its_advantages_once_and_rests_the_engine_before_it_trains(tiny, tmp_path, monkeypatch):
+    calls = []
+    for kind, method in [(Objective, "advantages"), (Engine, "rest"), (Trainer, "step")]:
+        fail_at(monkeypatch, kind, method, lambda *_, method=method: calls.append(method), "never")
+    result = strop.rl(small_run(tmp_path, tiny()))
+    assert calls == ["advantages", "rest", "step"] * result.metrics[-1]["step"]

@@ -69,7 +69,7 @@ def test_the_micro_batch_size_does_not_change_the_gradient(tiny, preset, archite
     @settings(max_examples=5, derandomize=True, deadline=None)
     @given(st.integers(0, 2**32), st.integers(1, 40))
     def check(seed, rows):
-        batch, found = objective.batch(random_groups(random.Random(seed))), []
+        batch, found = objective.plan(random_groups(random.Random(seed))).batch, []
         for limit in (rows, 10_000):
             trainer._settings = config.trainer.model_copy(update={"tokens_per_microbatch": limit})
             found.append((step(trainer, batch)["loss"], gradient(trainer)))

@@ -1,7 +1,7 @@
 """From scored groups to a batch, and from log-probabilities to a loss."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,18 @@ from strop.algorithms.settings import ObjectiveSettings
 from strop.algorithms.tokens import Tokens
 from strop.core.batch import Batch, Sample
 from strop.core.trace import Group, Trace
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step's batch, and what it makes of each rollout. `advantages` has a list for each group.
+
+    `trained` are the rollouts whose sampled tokens are in the batch. The others that count have a gradient of 0.
+    """
+
+    batch: Batch
+    advantages: list[list[float | None]]
+    trained: set[Trace]
 
 
 class Objective:
@@ -39,21 +51,20 @@ class Objective:
         values = (value for part in parts for value in part.tolist())
         return [[None if each.error or group.replaced else next(values) for each in group.traces] for group in groups]
 
-    def with_gradient(self, groups: Sequence[Group]) -> set[Trace]:
-        """The rollouts whose sampled tokens are trained. The others that count have a gradient of 0."""
-        return {trace for _, trace, gain in self._trained(groups) if gain or self.settings.needs_every_rollout}
-
-    def batch(self, groups: Sequence[Group]) -> Batch:
-        settings = self.settings
+    def plan(self, groups: Sequence[Group]) -> Plan:
+        settings, advantages = self.settings, self.advantages(groups)
         samples: list[Sample] = []
+        trained: set[Trace] = set()
         normaliser = 0.0
-        for number, (group, trace, advantage) in enumerate(self._trained(groups)):
+        for number, (group, trace, advantage) in enumerate(self._counted(groups, advantages)):
             weight, share = self._normalise(trace.sampled_tokens)
             normaliser += share
             if advantage or settings.needs_every_rollout:  # else the gradient is 0, and it need only be counted
                 sequence = number if settings.needs_whole_sequences else -1
                 samples += _samples(trace, weight, advantage, sequence, group % settings.minibatches)
-        return Batch(samples, normaliser, self._temperature, settings.minibatches, settings.epochs)
+                trained.add(trace)
+        batch = Batch(samples, normaliser, self._temperature, settings.minibatches, settings.epochs)
+        return Plan(batch, advantages, trained)
 
     def loss(self, tokens: Tokens) -> dict[str, Tensor]:
         """Each token's loss, and whatever else is logged of it."""
@@ -81,11 +92,13 @@ class Objective:
             measures["accuracy"] = (measures["margin"] > 0).float()
         return {"loss": sum(terms, self._loss(tokens)), **measures}
 
-    def _trained(self, groups: Sequence[Group]) -> Iterator[tuple[int, Trace, float]]:
+    def _counted(
+        self, groups: Sequence[Group], advantages: Sequence[Sequence[float | None]]
+    ) -> Iterator[tuple[int, Trace, float]]:
         """The rollouts that count in the loss, each with its group's number and its advantage."""
-        groups = [group for group in groups if not group.replaced]
-        for number, (group, advantages) in enumerate(zip(groups, self.advantages(groups), strict=True)):
-            for trace, advantage in zip(group.traces, advantages, strict=True):
+        kept = [(group, values) for group, values in zip(groups, advantages, strict=True) if not group.replaced]
+        for number, (group, values) in enumerate(kept):
+            for trace, advantage in zip(group.traces, values, strict=True):
                 left_out = trace.truncated and self.settings.mask_truncated
                 if advantage is not None and trace.sampled_tokens and not left_out:
                     yield number, trace, advantage

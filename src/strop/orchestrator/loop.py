@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from strop.algorithms.objective import Objective
+from strop.algorithms.objective import Objective, Plan
 from strop.core.batch import Learner
 from strop.core.errors import PromptTooLong, RunError, UsageError
 from strop.core.sampler import Sampler
@@ -31,7 +31,9 @@ class Position:
 class Journal(Protocol):
     """Where the loop's results go."""
 
-    def traces(self, step: int, split: Literal["train", "eval"], groups: Sequence[Group]) -> None: ...
+    def traces(
+        self, step: int, split: Literal["train", "eval"], groups: Sequence[Group], plan: Plan | None = None
+    ) -> None: ...
 
     def metrics(self, step: int, metrics: Metrics) -> None: ...
 
@@ -51,6 +53,7 @@ class Orchestrator:
     journal: Journal
     position: Position
     steps: int
+    before_training: Callable[[], None]
     _logged: bool = field(default=True, init=False)  # whether the trainer's last step is in the journal
 
     async def run(self) -> None:
@@ -62,7 +65,7 @@ class Orchestrator:
                 await self.journal.checkpoint(self.position, last=False)
             await self._wind_up()
         except BaseException:
-            await self._salvage()
+            await salvage(self._wind_up(), self.position.step)
             raise
 
     async def _wind_up(self) -> None:
@@ -70,23 +73,16 @@ class Orchestrator:
         if self._logged:
             await self.journal.checkpoint(self.position, last=True)
 
-    async def _salvage(self) -> None:
-        """Wind up a run that is ending early. Nothing cuts that short, and no failure of it hides the first cause."""
-        task = asyncio.create_task(self._wind_up())
-        while not task.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
-        if error := task.exception():
-            logging.getLogger("strop").warning("Step %d could not be saved. %s", self.position.step, error)
-
     async def _step(self, step: int) -> None:
         start = time.perf_counter()
         groups, sampling = await self.rollouts.take(version=step - 1)
         sampled = time.perf_counter()
-        stats = await self.trainer.step(self.objective.batch(groups))
+        plan = self.objective.plan(groups)
+        self.before_training()
+        stats = await self.trainer.step(plan.batch)
         trained, self._logged = time.perf_counter(), False
 
-        self.journal.traces(step, "train", groups)
+        self.journal.traces(step, "train", groups, plan)
         metrics = {**training_metrics(groups, step - 1), **sampling, **stats}
         metrics["time/waiting"] = sampled - start
         metrics["time/training"] = trained - sampled
@@ -114,6 +110,16 @@ class Orchestrator:
             if metrics:
                 self.journal.metrics(step, metrics)
                 self._logged = True
+
+
+async def salvage(saving: Coroutine[Any, Any, None], step: int) -> None:
+    """Save a run that is ending early. Nothing cuts that short, and no failure of it hides the first cause."""
+    task = asyncio.create_task(saving)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task])
+    if error := task.exception():
+        logging.getLogger("strop").warning("Step %d could not be saved. %s", step, error)
 
 
 def _all_failed(groups: Sequence[Group], steps: int) -> Exception:

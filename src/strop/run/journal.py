@@ -7,7 +7,7 @@ from typing import Literal
 
 from rich.progress import Progress
 
-from strop.algorithms.objective import Objective
+from strop.algorithms.objective import Plan
 from strop.core.batch import Learner
 from strop.core.records import trace_line
 from strop.core.trace import Group, Trace
@@ -26,7 +26,6 @@ class RunJournal:
         self,
         directory: RunDirectory,
         config: Config,
-        objective: Objective,
         trainer: Learner,
         progress: Progress,
         step: int,
@@ -35,18 +34,18 @@ class RunJournal:
         self._reports = reports
         self._directory = directory
         self._config = config
-        self._objective = objective
         self._trainer = trainer
         self._progress = progress
         self._saved = step
         self._bar = progress.add_task("", total=config.steps, completed=step)
 
-    def traces(self, step: int, split: Literal["train", "eval"], groups: Sequence[Group]) -> None:
+    def traces(
+        self, step: int, split: Literal["train", "eval"], groups: Sequence[Group], plan: Plan | None = None
+    ) -> None:
         lines = []
-        of_groups = self._objective.advantages(groups) if split == "train" else None
-        trained = self._objective.with_gradient(groups) if split == "train" else set()
+        trained = plan.trained if plan else set()
         for index, group in enumerate(groups):
-            advantages = of_groups[index] if of_groups else [None] * len(group.traces)
+            advantages = plan.advantages[index] if plan else [None] * len(group.traces)
             for trace, advantage in zip(group.traces, advantages, strict=True):
                 place = {"step": step, "split": split, "env": group.env, "group": index}
                 lines.append(trace_line(trace, **place, advantage=advantage, trained=trace in trained))

@@ -1,5 +1,6 @@
 """The trainer that the settings describe."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -7,6 +8,8 @@ from strop.core.batch import Learner
 from strop.core.errors import RunError, UsageError
 from strop.model.model import Model
 from strop.run.building import build_trainer
+from strop.run.checkpoints import Checkpoint
+from strop.run.directory import RunDirectory
 from strop.run.sampler import broadcasts
 from strop.run.settings import Config
 from strop.run.trainer.terms import api_key, shared_settings
@@ -32,6 +35,16 @@ async def open_learner(config: Config) -> AsyncIterator[tuple[Learner, Model | N
         yield trainer, trainer.model
     finally:
         await trainer.close()
+
+
+async def start_from(checkpoint: Checkpoint | None, trainer: Learner, directory: RunDirectory) -> None:
+    """Put the trainer at the checkpoint, or at the start. Only then is what the run logged after that dropped."""
+    if checkpoint:
+        logging.getLogger("strop").info("Resuming from step %d.", checkpoint.step)
+        await trainer.start(str(checkpoint.folder), checkpoint.step)
+    else:
+        await trainer.start(None, 0)
+    directory.rewind(checkpoint.step if checkpoint else -1)
 
 
 @asynccontextmanager

@@ -8,6 +8,7 @@ from rich.progress import Progress
 from strop.algorithms.objective import Objective
 from strop.chat.template import Template
 from strop.envs.env import Env
+from strop.inference.engine import Engine
 from strop.model.device import keep_freed_memory
 from strop.model.files import load_tokenizer, locate
 from strop.orchestrator.evaluation import Evaluation
@@ -21,7 +22,7 @@ from strop.run.final_model import write_model
 from strop.run.interruption import Alarm, ended_by
 from strop.run.journal import RunJournal
 from strop.run.launch.heartbeat import beating
-from strop.run.learner import open_learner
+from strop.run.learner import open_learner, start_from
 from strop.run.log.reports import reporting
 from strop.run.player import playing
 from strop.run.sampler import open_sampler
@@ -60,14 +61,17 @@ async def train(
     ):
         rollouts = Rollouts(Schedule(envs, weights, config.seed, config.rollout), player, config.rollout)
         if checkpoint:
-            log.info("Resuming from step %d.", step)
             rollouts.restore(checkpoint.rollouts)
-        await trainer.start(str(checkpoint.folder) if checkpoint else None, step)
-        directory.rewind(step if checkpoint else -1)
+        await start_from(checkpoint, trainer, directory)
 
         evaluation = Evaluation(envs, player, config.eval, config.seed)
         position = Position(step, rollouts.state())
+        # The sampler is a bare engine only where it shares this process, and so its memory, with the trainer.
+        rest = sampler.rest if isinstance(sampler, Engine) else lambda: None
         with reporting(config, directory.path, directory.metrics()) as reports:
-            journal = RunJournal(directory, config, objective, trainer, progress, step, reports)
-            await Orchestrator(rollouts, evaluation, objective, trainer, sampler, journal, position, config.steps).run()
+            journal = RunJournal(directory, config, trainer, progress, step, reports)
+            loop = Orchestrator(
+                rollouts, evaluation, objective, trainer, sampler, journal, position, config.steps, rest
+            )
+            await loop.run()
             await write_model(config, "rl", directory, trainer, template.tokenizer)

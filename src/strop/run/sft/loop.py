@@ -1,19 +1,16 @@
 """The steps of supervised training."""
 
-import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from strop.algorithms.supervised import likelihood_batch, preference_batch
 from strop.core.batch import Batch, Learner
-from strop.core.errors import RunError
-from strop.orchestrator.loop import Journal, Position
+from strop.orchestrator.loop import Journal, Position, salvage
 from strop.orchestrator.metrics import Metrics
 from strop.orchestrator.settings import EvalSettings
 from strop.run.sft.dataset import Dataset
 from strop.run.sft.examples import Example
-from strop.trainer.stages import uninterrupted
 
 VALIDATED = ("loss", "margin", "accuracy")
 
@@ -38,14 +35,8 @@ class Lessons:
             await self.journal.checkpoint(self.position, last=True)
         except BaseException:
             if self._logged:
-                await uninterrupted(self._salvage())
+                await salvage(self.journal.checkpoint(self.position, last=True), self.position.step)
             raise
-
-    async def _salvage(self) -> None:
-        try:
-            await self.journal.checkpoint(self.position, last=True)
-        except RunError as error:  # it must not hide the first cause
-            logging.getLogger("strop").warning("Step %d could not be saved. %s", self.position.step, error)
 
     async def _step(self, step: int) -> Metrics:
         start = time.perf_counter()

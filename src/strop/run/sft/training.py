@@ -4,7 +4,6 @@ import logging
 
 from rich.progress import Progress
 
-from strop.algorithms.objective import Objective
 from strop.chat.template import Template
 from strop.chat.transcript import Transcriber
 from strop.model.device import keep_freed_memory
@@ -15,7 +14,7 @@ from strop.run.directory import RunDirectory
 from strop.run.final_model import write_model
 from strop.run.interruption import Alarm, ended_by
 from strop.run.journal import RunJournal
-from strop.run.learner import open_learner
+from strop.run.learner import open_learner, start_from
 from strop.run.log.reports import reporting
 from strop.run.settings import Config
 from strop.run.sft.dataset import Dataset
@@ -47,14 +46,9 @@ async def train(
     log.info("Training %s into %s. %s", config.model, directory.path, dataset.described(config.steps))
     step = checkpoint.step if checkpoint else 0
     async with ended_by(child_failed), any_peer_lost() as lost, ended_by(lost), open_learner(config) as (trainer, _):
-        if checkpoint:
-            log.info("Resuming from step %d.", step)
-        await trainer.start(str(checkpoint.folder) if checkpoint else None, step)
-        directory.rewind(step if checkpoint else -1)
-
+        await start_from(checkpoint, trainer, directory)
         with reporting(config, directory.path, directory.metrics()) as reports:
-            objective = Objective(config.objective, config.rollout.max_tokens)
-            journal = RunJournal(directory, config, objective, trainer, progress, step, reports)
+            journal = RunJournal(directory, config, trainer, progress, step, reports)
             await Lessons(dataset, trainer, journal, config.eval, Position(step, dataset.state), config.steps).run()
 
         await write_model(config, "sft", directory, trainer, transcriber.template.tokenizer, transcriber.added_stop_id)
