@@ -11,7 +11,8 @@ import time
 
 from strop.core.errors import RewardError
 from strop.core.message import Message
-from strop.core.trace import Node, Trace
+from strop.core.task import label_of
+from strop.core.trace import Trace, node_of
 from strop.envs.code.env import load
 from strop.rewards.reward import score
 
@@ -35,7 +36,7 @@ REPLIES = {
 
 
 async def graded(env, task, reply):
-    trace = Trace(task, [Node.of(None, Message(role="assistant", content=reply))])
+    trace = Trace(task, [node_of(None, Message(role="assistant", content=reply))])
     try:
         await score(trace, env.rewards)
     except RewardError as error:
@@ -55,7 +56,7 @@ async def main(path, *kinds):
         for trace in traces:
             if trace.reward != (kind == "solution"):
                 surprises += 1
-                print(f"  {trace.task.label}: {trace.info.get('failure', 'It passed.')}", flush=True)
+                print(f"  {label_of(trace.task)}: {trace.info.get('failure', 'It passed.')}", flush=True)
     return surprises > 0
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from strop.core.task import label_of
 from strop.run.config import read_file
 from strop.run.eval.saved import read_traces
 
@@ -32,7 +33,7 @@ def main() -> None:
         theirs = model.generate(**prompt, do_sample=False, max_new_tokens=trace.max_tokens)[0].tolist()
         same = theirs == trace.branches[0].token_ids.tolist()
         agreed += same
-        print(f"{trace.task.label}: {trace.sampled_tokens} sampled tokens, {'the same' if same else 'DIFFERENT'}")
+        print(f"{label_of(trace.task)}: {trace.sampled_tokens} sampled tokens, {'the same' if same else 'DIFFERENT'}")
     print(f"{agreed} of {arguments.tasks} agree in every token of prompt and reply.")
     sys.exit(agreed < arguments.tasks)
 

@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 import strop
+from strop.core.trace import graft
 from strop.envs import json_extract
 
 
@@ -79,7 +80,7 @@ def reward_of(options: argparse.Namespace) -> Callable[[strop.Task, str], float]
 
     def learning(task: strop.Task, reply: str) -> float:
         trace = strop.Trace(task)
-        trace.graft([strop.Message(role="assistant", content=reply)], [])
+        graft(trace, [strop.Message(role="assistant", content=reply)], [])
         exact.append(json_extract.exact(trace))
         if len(exact) % 32 == 0 and sum(exact[-WINDOW:]) >= TARGET * WINDOW:
             seconds = time.time() - psutil.Process().create_time()

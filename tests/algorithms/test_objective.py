@@ -13,7 +13,7 @@ from strop.core.message import Message
 from strop.core.sampler import Completion
 from strop.core.settings import validate
 from strop.core.task import Task
-from strop.core.trace import Failure, Group, Node, Trace
+from strop.core.trace import Failure, Group, Trace, node_of
 
 BY_GROUP = [preset for preset in PRESETS if preset not in ("ppo", "distill")]
 
@@ -21,7 +21,7 @@ BY_GROUP = [preset for preset in PRESETS if preset not in ("ppo", "distill")]
 def group_of(rewards, lengths=None):
     traces = []
     for reward, length in zip(rewards, lengths or [2] * len(rewards), strict=True):
-        node = Node.of(None, Message(role="assistant", content=""), [1, 2], Completion([3] * length, [-1.0] * length))
+        node = node_of(None, Message(role="assistant", content=""), [1, 2], Completion([3] * length, [-1.0] * length))
         traces.append(Trace(Task("x"), [node], reward=reward, error=Failure("reward", "") if reward is None else None))
     return Group("env", traces)
 

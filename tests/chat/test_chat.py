@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from strop.chat.chat import take_turn
 from strop.core.errors import UsageError
 from strop.core.sampler import SamplingParams
 from tests.chat.scripted import assert_token_exact, chat_with, letters, tokenizer_for
@@ -21,7 +22,7 @@ def say(chat, *prompts):
 
 
 def complete(chat, *arguments):
-    return asyncio.run(chat.complete(*arguments))
+    return asyncio.run(take_turn(chat, *arguments))
 
 
 def holds(token_ids, part):

@@ -10,8 +10,8 @@ import typer
 import strop
 from scripts.settings_page import rows, tables
 from strop.algorithms.settings import ADVANTAGES, LOSSES, PRESETS
+from strop.chat.chat import Answer
 from strop.chat.reply import Reply
-from strop.chat.turn import Turn
 from strop.cli.main import app
 from strop.core.trace import Branch, Failure, Node
 from strop.envs.manual import manual
@@ -28,19 +28,7 @@ from strop.viewer.runs import Runs
 from tests.compatibility.release import RELEASES
 
 LISTING = Path(__file__).with_name("interface.txt")
-RETURNED = (Node, Branch, Failure, Turn, Reply, RunResult, Submitted, EvalResult)  # handed to users, not imported
-# Members and arguments that only strop's own packages use. They are not promised, and the manual does not name them.
-INTERNAL = {
-    "Chat": "tools max_turns",
-    "Chat.complete": "params variables must_call reading",
-    "Env": "tools",
-    "Node": "of",
-    "Reward": "value",
-    "RunResult": "of",
-    "Task": "label",
-    "Trace": "add graft path reward_seconds",
-    "Turn": "number context completion clipped slot stand_in leads_to",
-}
+RETURNED = (Node, Branch, Failure, Answer, Reply, RunResult, Submitted, EvalResult)  # handed to users, not imported
 
 
 def names():
@@ -58,14 +46,14 @@ def names():
 def members(prefix, kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     for name in sorted({*vars(kind), *fields, *assigned(kind)}):
-        if is_public(name, kind):
+        if is_public(name):
             member = getattr(kind, name, None)
             waits = "await " * inspect.iscoroutinefunction(member)
             yield f"{waits}{prefix}.{name}{arguments(member) if inspect.isroutine(member) else ''}"
 
 
-def is_public(name, owner):
-    return not name.startswith("_") and name not in ["self", *INTERNAL.get(owner.__qualname__, "").split()]
+def is_public(name):
+    return not name.startswith("_") and name != "self"
 
 
 def assigned(kind):
@@ -78,9 +66,7 @@ def assigned(kind):
 def arguments(function):
     """The signature without its annotations, which print differently in each version of Python."""
     parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature(
-        [each.replace(annotation=each.empty) for each in parameters if is_public(each.name, function)]
-    )
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters if is_public(each.name)])
 
 
 def settings():

@@ -7,12 +7,12 @@ from strop.core.errors import UsageError
 from strop.core.message import Message
 from strop.core.records import trace_line
 from strop.core.task import Task
-from strop.core.trace import Node, Trace
+from strop.core.trace import Trace, node_of
 from strop.run.eval.saved import read_traces
 
 
 def record(**last_node):
-    nodes = [Node.of(None, Message(role="user", content="a"), [1]), Node.of(0, Message(role="user", content="b"), [2])]
+    nodes = [node_of(None, Message(role="user", content="a"), [1]), node_of(0, Message(role="user", content="b"), [2])]
     found = json.loads(trace_line(Trace(Task("a"), nodes), env="env", group=0))
     found["nodes"][1] |= last_node
     return found

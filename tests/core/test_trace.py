@@ -10,7 +10,7 @@ from strop.core.message import Message
 from strop.core.records import trace_from, trace_line
 from strop.core.sampler import Completion, VersionSpan
 from strop.core.task import Task
-from strop.core.trace import Node, Trace
+from strop.core.trace import Trace, add_node, graft, node_of
 
 # Few values, so that turns often share messages and tokens.
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=3)
@@ -26,7 +26,7 @@ def grown(turns):
         prompt = (token_ids[:-1] if rewritten else token_ids) + given_ids
         reply = Message(role="assistant", content=str(sampled))
         completion = Completion(sampled, [-1.0 - number] * len(sampled), [VersionSpan(number, 0, len(sampled))])
-        trace.add(Node.of(trace.graft(messages, prompt), reply, sampled=completion))
+        add_node(trace, node_of(graft(trace, messages, prompt), reply, sampled=completion))
         assert trace.messages == [*messages, reply]
         ends.append(([*messages, reply], prompt + sampled))
         replies.append((prompt, sampled))
@@ -70,11 +70,11 @@ def test_a_trace_survives_its_record(turns):
 
 def test_a_prompt_that_is_already_there_adds_no_node():
     trace, messages = Trace(Task("Hi")), [Message(role="system", content="A"), Message(role="user", content="B")]
-    assert trace.graft(messages, [1, 2]) == trace.graft(messages, [1, 2]) == 1
-    assert trace.graft(messages, [1, 2, 3]) == 2
+    assert graft(trace, messages, [1, 2]) == graft(trace, messages, [1, 2]) == 1
+    assert graft(trace, messages, [1, 2, 3]) == 2
 
 
 @pytest.mark.parametrize("logprobs", [[], [float("nan")], [float("-inf")]])
 def test_a_sampled_token_needs_a_log_probability(logprobs):
     with pytest.raises(RolloutError, match="log-probability"):
-        Node.of(None, Message(role="assistant", content=""), sampled=Completion([1], logprobs))
+        node_of(None, Message(role="assistant", content=""), sampled=Completion([1], logprobs))

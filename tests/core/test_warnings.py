@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import strop
+from strop.chat.chat import take_turn
 from strop.core.sampler import SamplingParams
 from strop.core.warnings import warnings_for
 from tests.run.runs import lines, small_run
@@ -35,7 +36,7 @@ def noise():
 
 def rambling():
     async def play(task, chat):
-        await chat.complete(task.messages, params=SamplingParams(8, stop_token_ids=tuple(range(60))))
+        await take_turn(chat, task.messages, params=SamplingParams(8, stop_token_ids=tuple(range(60))))
 
     def length(trace):
         return trace.sampled_tokens

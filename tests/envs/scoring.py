@@ -4,12 +4,12 @@ import asyncio
 import json
 
 from strop.core.message import Message
-from strop.core.trace import Node, Trace
+from strop.core.trace import Trace, node_of
 from strop.rewards.reward import score
 
 
 def reward(env, task, reply):
-    trace = Trace(task, [Node.of(None, Message(role="assistant", content=reply))], max_tokens=100)
+    trace = Trace(task, [node_of(None, Message(role="assistant", content=reply))], max_tokens=100)
     asyncio.run(score(trace, env.rewards))
     return trace.reward
 

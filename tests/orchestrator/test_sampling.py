@@ -10,14 +10,14 @@ import pytest
 import strop
 from strop.core.message import Message
 from strop.core.sampler import Completion
-from strop.core.trace import Group, Node, Trace
+from strop.core.trace import Group, Trace, node_of
 from strop.orchestrator.rollouts import Rollouts
 from strop.orchestrator.schedule import Schedule
 from strop.orchestrator.settings import RolloutSettings
 from tests.run.runs import outcome, small_run, traces
 
 TOKENS = 3
-REPLY = Node.of(None, Message(role="assistant"), (), Completion([7] * TOKENS, [-1.0] * TOKENS))
+REPLY = node_of(None, Message(role="assistant"), (), Completion([7] * TOKENS, [-1.0] * TOKENS))
 MOSTLY_SETTLED = [0, 1] * 4 + [0.1, 0.5]
 
 

@@ -3,8 +3,9 @@ import asyncio
 import pytest
 
 from strop.core.errors import RewardError, UsageError
+from strop.core.trace import reward_seconds
 from strop.rewards.named import named_rewards
-from strop.rewards.reward import score
+from strop.rewards.reward import score, value_of
 from tests.rewards.traces import trace_of
 
 REPLIES = [
@@ -36,7 +37,7 @@ VALUES = {
 
 def value(name, trace, **options):
     (reward,) = named_rewards({name: 1.0}, **options)
-    return asyncio.run(reward.value(trace))
+    return asyncio.run(value_of(reward, trace))
 
 
 @pytest.mark.parametrize("name", VALUES)
@@ -81,7 +82,7 @@ def test_a_table_gives_names_weights_and_times():
     trace = trace_of("<think>a</think><answer>7</answer>")
     asyncio.run(score(trace, named_rewards({"acc": 2.0, "format": 0.5}, extractor="answer_tag")))
     assert (trace.reward, trace.rewards) == (2.5, {"acc": 1, "format": 1})
-    assert list(trace.reward_seconds) == ["acc", "format"]
+    assert list(reward_seconds(trace)) == ["acc", "format"]
 
 
 def test_a_task_without_a_gold_is_an_error():

@@ -15,14 +15,14 @@ from strop.core.errors import RewardError, UsageError
 from strop.core.trace import Failure, Group
 from strop.envs.registry import load_env
 from strop.rewards import reward as reward_module
-from strop.rewards.reward import Reward, score
+from strop.rewards.reward import Reward, score, value_of
 from tests.rewards.traces import trace_of
 
 anywhere = pytest.mark.parametrize("limit", [None, 30], ids=["inline", "pool"])
 
 
 def value(reward, reply="7"):
-    return asyncio.run(reward.value(trace_of(reply)))
+    return asyncio.run(value_of(reward, trace_of(reply)))
 
 
 @anywhere
@@ -143,7 +143,8 @@ bonus = 3
 def noisy(trace):
     print("from the worker", flush=True)
     return bonus
-print(asyncio.run(strop.Reward(noisy, timeout_seconds=30).value(strop.Trace(strop.Task("Hi")))))
+from strop.rewards.reward import value_of
+print(asyncio.run(value_of(strop.Reward(noisy, timeout_seconds=30), strop.Trace(strop.Task("Hi")))))
 """
     (tmp_path / "script.py").write_text(program)
     done = subprocess.run([sys.executable, source], input=program, cwd=tmp_path, capture_output=True, text=True)

@@ -3,7 +3,7 @@
 from strop.core.message import Message
 from strop.core.sampler import Completion
 from strop.core.task import Task
-from strop.core.trace import Node, Trace
+from strop.core.trace import Trace, add_node, node_of
 
 
 def trace_of(reply, answer="7", *, tokens=1, max_tokens=100, tool_calls=0):
@@ -11,8 +11,8 @@ def trace_of(reply, answer="7", *, tokens=1, max_tokens=100, tool_calls=0):
     parent = None
     for _ in range(tool_calls):
         call = {"type": "function", "function": {"name": "python", "arguments": {}}}
-        parent = trace.add(Node.of(parent, Message(role="assistant", content="", tool_calls=[call])))
-        parent = trace.add(Node.of(parent, Message(role="tool", content="7")))
+        parent = add_node(trace, node_of(parent, Message(role="assistant", content="", tool_calls=[call])))
+        parent = add_node(trace, node_of(parent, Message(role="tool", content="7")))
     sampled = Completion([1] * tokens, [-1.0] * tokens)
-    trace.add(Node.of(parent, Message(role="assistant", content=reply), sampled=sampled))
+    add_node(trace, node_of(parent, Message(role="assistant", content=reply), sampled=sampled))
     return trace

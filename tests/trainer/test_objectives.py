@@ -17,7 +17,7 @@ from strop.core.errors import UsageError
 from strop.core.message import Message
 from strop.core.sampler import Completion
 from strop.core.task import Task
-from strop.core.trace import Group, Node, Trace
+from strop.core.trace import Group, Trace, add_node, node_of
 from strop.run.building import build_trainer
 from strop.run.config import resolve
 from strop.trainer.wire import batch_from_bytes, batch_to_bytes
@@ -50,11 +50,13 @@ def random_groups(rng):
         return [rng.randrange(4, 8) for _ in range(rng.randint(1, most))]
 
     def trace(prompt):
-        made = Trace(Task("x"), [Node.of(None, Message(role="user", content=""), prompt)], reward=rng.random())
+        made = Trace(Task("x"), [node_of(None, Message(role="user", content=""), prompt)], reward=rng.random())
         for _ in range(rng.randint(1, 3)):
             reply = tokens(9)
             sampled = Completion(reply, [rng.uniform(-7, -5) for _ in reply])
-            made.add(Node.of(rng.randrange(len(made.nodes)), Message(role="assistant", content=""), tokens(2), sampled))
+            add_node(
+                made, node_of(rng.randrange(len(made.nodes)), Message(role="assistant", content=""), tokens(2), sampled)
+            )
         return made
 
     return [Group("env", [trace(prompt) for _ in range(3)]) for prompt in (tokens(12), tokens(12))]

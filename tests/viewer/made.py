@@ -10,14 +10,14 @@ from strop.core.message import Message
 from strop.core.records import trace_line
 from strop.core.sampler import Completion, VersionSpan
 from strop.core.task import Task
-from strop.core.trace import Failure, Node, Trace
+from strop.core.trace import Failure, Trace, node_of
 
 
 def line(reply="Hello", step=1, prompt="Hi", reward=0.5, error=None, ids=(7, 8), truncated=False, **place):
     sampled = Completion(list(ids), [-1.0 - index for index in range(len(ids))], [VersionSpan(0, 0, len(ids))])
     nodes = [
-        Node.of(None, Message(role="user", content=prompt), [5, 6]),
-        Node.of(0, Message(role="assistant", content=reply), sampled=sampled),
+        node_of(None, Message(role="user", content=prompt), [5, 6]),
+        node_of(0, Message(role="assistant", content=reply), sampled=sampled),
     ]
     failure = error and Failure(error, "It went wrong.")
     trace = Trace(Task(prompt), nodes, reward=None if error else reward, error=failure, truncated=truncated)

@@ -3,20 +3,21 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, SupportsFloat
 
 from strop.chat.calls import ToolSchemas
 from strop.chat.echoes import Echoes
 from strop.chat.reading import WHOLE, Reading
+from strop.chat.reply import Reply
 from strop.chat.template import Template, Variables
 from strop.chat.turn import Context, Turn, build_context
 from strop.core.errors import PromptTooLong, RewardError, RolloutError, UsageError
 from strop.core.message import Message, Prompt, as_messages
 from strop.core.sampler import Completion, Sampler, SamplingParams, derive_seed
 from strop.core.task import Task
-from strop.core.trace import Node, Trace
+from strop.core.trace import Node, Trace, add_node, graft, node_of
 
 
 class OutOfTurns(RolloutError):
@@ -35,18 +36,22 @@ class Tools(Protocol):
 Host = Callable[["Chat"], AbstractAsyncContextManager[str]]
 
 
-class Chat:
-    """One rollout's conversation with the model. Everything said is recorded in `trace`.
+@dataclass(frozen=True)
+class Answer:
+    """As much of a `Turn` as an environment is shown."""
 
-    `tools` and `max_turns` are the environment's, and are set when its rollout starts.
-    """
+    reply: Reply
+
+
+class Chat:
+    """One rollout's conversation with the model. Everything said is recorded in `trace`."""
 
     def __init__(
         self, task: Task, sampler: Sampler, template: Template, params: SamplingParams, host: Host | None = None
     ) -> None:
         self.trace = Trace(task, max_tokens=params.max_tokens)
-        self.tools: Tools | None = None
-        self.max_turns: int | None = None
+        self._tools: Tools | None = None
+        self._max_turns: int | None = None
         self._sampler = sampler
         self._template = template
         self._params = params
@@ -63,51 +68,19 @@ class Chat:
         """
         messages = [*self._said, *as_messages(prompt)]
         while True:
-            turn = await self.complete(messages, self.tools.schemas if self.tools else None)
+            turn = await take_turn(self, messages, self._tools.schemas if self._tools else None)
             message = turn.reply.message
-            if not self.tools or not message.tool_calls or turn.completion.finish_reason == "length":
+            if not self._tools or not message.tool_calls or turn.completion.finish_reason == "length":
                 return message
             self._check_turns()  # before tools act on calls whose results nobody would read
-            messages += [message, *await self.tools.answer(message, self.trace)]
+            messages += [message, *await self._tools.answer(message, self.trace)]
 
-    async def complete(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: ToolSchemas | None = None,
-        params: SamplingParams | None = None,
-        variables: Variables | None = None,
-        *,
-        must_call: Sequence[str] = (),
-        reading: Reading = WHOLE,
-    ) -> Turn:
+    async def complete(self, messages: Sequence[Mapping[str, Any]], tools: ToolSchemas | None = None) -> Answer:
         """Sample one reply to a whole history, and run no tool. Calls may overlap.
 
         The model's earlier replies keep their sampled ids, and the trace forks where the history differs.
-        `params` can end the reply sooner and ask for `top_logprobs`. The distribution and the seed stay the
-        run's, because the trainer must be able to compute the same log-probabilities.
-        With `must_call`, the reply is given the start of a call to one of those tools, which is not trained.
         """
-        self._check_turns()
-        history, opening = self._echoes.restore(messages), self._template.call_opening(must_call, tools, variables)
-        context = build_context(self._template, history, tools or (), variables, opening)
-        prompt_ids = context.whole.token_ids
-        number, self._requests = self._requests, self._requests + 1
-        try:
-            completion = await self._sampler.sample(prompt_ids, self._turn_params(number, params))
-        except PromptTooLong:
-            self.trace.truncated |= bool(self.trace.nodes)
-            raise
-        # Nothing below waits, so overlapping calls record their turns one after the other.
-        given_ids = prompt_ids[: -len(opening)] if opening else prompt_ids
-        parse = partial(self._template.parse, opening + completion.token_ids, given_ids, tools)
-        reply = parse(reading)
-        turn = Turn(
-            number, context, completion, reply, bool(reading.stop) and reply != parse(replace(reading, stop=()))
-        )
-        node = Node.of(None, reply.message, opening, completion)
-        self._nodes[number] = self._record(history.messages, replace(node, parent=self._graft(context)), completion)
-        self._echoes.remember(turn)
-        return turn
+        return Answer((await take_turn(self, messages, tools)).reply)
 
     def base_url(self) -> AbstractAsyncContextManager[str]:
         """`async with chat.base_url() as url:` gives this rollout an OpenAI-compatible API of its own, on loopback.
@@ -127,20 +100,52 @@ class Chat:
         latest = len(self.trace.nodes) - 1
         self.trace.turn_rewards[latest] = self.trace.turn_rewards.get(latest, 0.0) + float(value)
 
+    async def _turn(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: ToolSchemas | None,
+        params: SamplingParams | None,
+        variables: Variables | None,
+        *,
+        must_call: Sequence[str],
+        reading: Reading,
+    ) -> Turn:
+        self._check_turns()
+        history, opening = self._echoes.restore(messages), self._template.call_opening(must_call, tools, variables)
+        context = build_context(self._template, history, tools or (), variables, opening)
+        prompt_ids = context.whole.token_ids
+        number, self._requests = self._requests, self._requests + 1
+        try:
+            completion = await self._sampler.sample(prompt_ids, self._turn_params(number, params))
+        except PromptTooLong:
+            self.trace.truncated |= bool(self.trace.nodes)
+            raise
+        # Nothing below waits, so overlapping calls record their turns one after the other.
+        given_ids = prompt_ids[: -len(opening)] if opening else prompt_ids
+        parse = partial(self._template.parse, opening + completion.token_ids, given_ids, tools)
+        reply = parse(reading)
+        turn = Turn(
+            number, context, completion, reply, bool(reading.stop) and reply != parse(replace(reading, stop=()))
+        )
+        node = node_of(None, reply.message, opening, completion)
+        self._nodes[number] = self._record(history.messages, replace(node, parent=self._graft(context)), completion)
+        self._echoes.remember(turn)
+        return turn
+
     def _record(self, history: Sequence[Message], reply: Node, completion: Completion) -> int:
         self._said = [*history, reply.message]
         self.trace.truncated |= completion.finish_reason == "length"
-        return self.trace.add(reply)
+        return add_node(self.trace, reply)
 
     def _graft(self, context: Context) -> int | None:
         messages, _, _, token_ids = context.added
         parent = self._nodes[context.follows.number] if context.follows else None
-        return self.trace.graft(messages, token_ids[: len(token_ids) - context.opening], parent)
+        return graft(self.trace, messages, token_ids[: len(token_ids) - context.opening], parent)
 
     def _check_turns(self) -> None:
-        if self.max_turns is not None and self._requests >= self.max_turns:
+        if self._max_turns is not None and self._requests >= self._max_turns:
             self.trace.truncated = True
-            raise OutOfTurns(f"The episode has used its {self.max_turns} turns.")
+            raise OutOfTurns(f"The episode has used its {self._max_turns} turns.")
 
     def _turn_params(self, number: int, asked: SamplingParams | None) -> SamplingParams:
         params = self._params
@@ -155,3 +160,27 @@ class Chat:
             stop_token_ids=params.stop_token_ids + asked.stop_token_ids,
             top_logprobs=asked.top_logprobs,
         )
+
+
+def equip(chat: Chat, tools: Tools | None, max_turns: int | None) -> None:
+    """Give a chat its environment's tools and limit, as its rollout starts."""
+    chat._tools, chat._max_turns = tools, max_turns
+
+
+async def take_turn(
+    chat: Chat,
+    messages: Sequence[Mapping[str, Any]],
+    tools: ToolSchemas | None = None,
+    params: SamplingParams | None = None,
+    variables: Variables | None = None,
+    *,
+    must_call: Sequence[str] = (),
+    reading: Reading = WHOLE,
+) -> Turn:
+    """`chat.complete`, with all that an HTTP request can ask for, and with the tokens.
+
+    `params` can end the reply sooner and ask for `top_logprobs`. The distribution and the seed stay the
+    run's, because the trainer must be able to compute the same log-probabilities.
+    With `must_call`, the reply is given the start of a call to one of those tools, which is not trained.
+    """
+    return await chat._turn(messages, tools, params, variables, must_call=must_call, reading=reading)

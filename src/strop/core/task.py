@@ -34,10 +34,10 @@ class Task:
         content = json.dumps([self.prompt, self.answer, self.info], default=jsonable)
         return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
 
-    @property
-    def label(self) -> str:
-        """How a message names this task."""
-        return self.source or f"task {self.id}"
+
+def label_of(task: Task) -> str:
+    """How a message names this task."""
+    return task.source or f"task {task.id}"
 
 
 def jsonable(value: Any) -> Any:

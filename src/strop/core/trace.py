@@ -1,10 +1,12 @@
-"""The record of one rollout: a tree of the tokens that the model saw and sampled."""
+"""The record of one rollout: a tree of the tokens that the model saw and sampled.
+
+Users are handed these classes, so what only strop does with them is in functions.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,21 +31,6 @@ class Node:
     sampled_mask: NDArray[np.bool_]
     logprobs: NDArray[np.float32]
     versions: tuple[VersionSpan, ...] = ()
-
-    @classmethod
-    def of(
-        cls, parent: int | None, message: Message, given: Sequence[int] = (), sampled: Completion | None = None
-    ) -> Self:
-        """A node of the tokens that the model was given, followed by those that it sampled."""
-        token_ids = np.array([*given, *sampled.token_ids] if sampled else given, dtype=np.int32)
-        mask, logprobs = np.zeros(len(token_ids), dtype=np.bool_), np.zeros(len(token_ids), dtype=np.float32)
-        if sampled is None:
-            return cls(parent, message, token_ids, mask, logprobs)
-        drawn = np.array(sampled.logprobs, dtype=np.float32)
-        if len(drawn) != len(sampled.token_ids) or not np.isfinite(drawn).all():
-            raise RolloutError("The sampler returned a token without a finite log-probability.")
-        mask[len(given) :], logprobs[len(given) :] = True, drawn
-        return cls(parent, message, token_ids, mask, logprobs, tuple(sampled.versions))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +60,7 @@ class Failure:
 class Trace:
     """One rollout of one task. `reward` is None until it is scored, and stays None after an error.
 
-    `rewards` holds each reward's value before weighting, and `reward_seconds` the time that it took.
+    `rewards` holds each reward's value before weighting.
     `max_tokens` is the limit that each reply had. `info` is for an environment's own notes.
     `turn_rewards` holds what single replies earned, by the index of their nodes; `reward` includes their sum.
     """
@@ -84,52 +71,17 @@ class Trace:
     truncated: bool = False
     reward: float | None = None
     rewards: dict[str, float] = field(default_factory=dict)
-    reward_seconds: dict[str, float] = field(default_factory=dict)
     error: Failure | None = None
     info: dict[str, object] = field(default_factory=dict)
     turn_rewards: dict[int, float] = field(default_factory=dict)
-
-    def add(self, node: Node) -> int:
-        """Append a node, and return its index for its children to name."""
-        self.nodes.append(node)
-        return len(self.nodes) - 1
-
-    def graft(self, messages: Sequence[Message], token_ids: Sequence[int], parent: int | None = None) -> int | None:
-        """The node whose path holds these messages and exactly these tokens. Only what is missing is added.
-
-        A template renders a conversation as a whole, so the last of the new messages holds all the new tokens.
-        With a `parent`, the messages and tokens are those that follow that node.
-        """
-        children = defaultdict(list)
-        for index in range(parent or 0, len(self.nodes)):
-            children[self.nodes[index].parent].append(index)
-        rest = np.array(token_ids, dtype=np.int32)
-        for place, message in enumerate(messages, start=1):
-            is_last = place == len(messages)
-            fitting = {
-                len(node.token_ids): index
-                for index in children[parent]
-                if (node := self.nodes[index]).message == message
-                and np.array_equal(node.token_ids, rest if is_last else rest[: len(node.token_ids)])
-            }
-            if fitting:
-                parent, rest = fitting[max(fitting)], rest[max(fitting) :]
-            else:
-                parent = self.add(Node.of(parent, message, token_ids[len(token_ids) - len(rest) :] if is_last else ()))
-        return parent
-
-    def path(self, index: int | None) -> list[int]:
-        """The indices of the nodes from a root down to this one."""
-        indices = []
-        while index is not None:
-            indices.append(index)
-            index = self.nodes[index].parent
-        return indices[::-1]
+    _reward_seconds: dict[str, float] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def messages(self) -> list[Message]:
         """The conversation that leads to the newest node, as copies: to edit one does not change the record."""
-        return [Message(self.nodes[index].message) for index in self.path(len(self.nodes) - 1 if self.nodes else None)]
+        return [
+            Message(self.nodes[index].message) for index in path_to(self, len(self.nodes) - 1 if self.nodes else None)
+        ]
 
     @property
     def reply(self) -> str:
@@ -150,7 +102,7 @@ class Trace:
         seen: set[int] = set()
         branches = []
         for leaf in (index for index in range(len(self.nodes)) if index not in parents):
-            path = self.path(leaf)
+            path = path_to(self, leaf)
             nodes = tuple(self.nodes[index] for index in path)
             sampled = np.concatenate([node.sampled_mask for node in nodes])
             new = np.repeat([index not in seen for index in path], [len(node.token_ids) for node in nodes])
@@ -180,3 +132,63 @@ class Group:
             return None
         shifted = [reward - rewards[0] for reward in rewards]  # the mean of equal floats can differ from them
         return math.dist(shifted, [sum(shifted) / len(shifted)] * len(shifted)) / math.sqrt(len(shifted))
+
+
+def node_of(parent: int | None, message: Message, given: Sequence[int] = (), sampled: Completion | None = None) -> Node:
+    """A node of the tokens that the model was given, followed by those that it sampled."""
+    token_ids = np.array([*given, *sampled.token_ids] if sampled else given, dtype=np.int32)
+    mask, logprobs = np.zeros(len(token_ids), dtype=np.bool_), np.zeros(len(token_ids), dtype=np.float32)
+    if sampled is None:
+        return Node(parent, message, token_ids, mask, logprobs)
+    drawn = np.array(sampled.logprobs, dtype=np.float32)
+    if len(drawn) != len(sampled.token_ids) or not np.isfinite(drawn).all():
+        raise RolloutError("The sampler returned a token without a finite log-probability.")
+    mask[len(given) :], logprobs[len(given) :] = True, drawn
+    return Node(parent, message, token_ids, mask, logprobs, tuple(sampled.versions))
+
+
+def reward_seconds(trace: Trace) -> dict[str, float]:
+    """The time that each of its rewards took, for whoever scores it to fill in."""
+    return trace._reward_seconds
+
+
+def add_node(trace: Trace, node: Node) -> int:
+    """Append a node, and return its index for its children to name."""
+    trace.nodes.append(node)
+    return len(trace.nodes) - 1
+
+
+def graft(trace: Trace, messages: Sequence[Message], token_ids: Sequence[int], parent: int | None = None) -> int | None:
+    """The node whose path holds these messages and exactly these tokens. Only what is missing is added.
+
+    A template renders a conversation as a whole, so the last of the new messages holds all the new tokens.
+    With a `parent`, the messages and tokens are those that follow that node.
+    """
+    children = defaultdict(list)
+    for index in range(parent or 0, len(trace.nodes)):
+        children[trace.nodes[index].parent].append(index)
+    rest = np.array(token_ids, dtype=np.int32)
+    for place, message in enumerate(messages, start=1):
+        is_last = place == len(messages)
+        fitting = {
+            len(node.token_ids): index
+            for index in children[parent]
+            if (node := trace.nodes[index]).message == message
+            and np.array_equal(node.token_ids, rest if is_last else rest[: len(node.token_ids)])
+        }
+        if fitting:
+            parent, rest = fitting[max(fitting)], rest[max(fitting) :]
+        else:
+            parent = add_node(
+                trace, node_of(parent, message, token_ids[len(token_ids) - len(rest) :] if is_last else ())
+            )
+    return parent
+
+
+def path_to(trace: Trace, index: int | None) -> list[int]:
+    """The indices of the nodes from a root down to this one."""
+    indices = []
+    while index is not None:
+        indices.append(index)
+        index = trace.nodes[index].parent
+    return indices[::-1]

@@ -11,7 +11,7 @@ import numpy as np
 
 from strop.core.errors import UsageError
 from strop.core.sampler import derive_seed
-from strop.core.task import Task
+from strop.core.task import Task, label_of
 
 log = logging.getLogger("strop")
 
@@ -46,7 +46,7 @@ def without_overlap(tasks: Sequence[Task], eval_tasks: list[Task]) -> Splits:
         (leaked if _digest(task) in evaluated else training).append(task)
     if leaked:
         log.warning(
-            "%s is also an evaluation task, so it is not trained on (%d such in all).", leaked[0].label, len(leaked)
+            "%s is also an evaluation task, so it is not trained on (%d such in all).", label_of(leaked[0]), len(leaked)
         )
     return training, eval_tasks
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from strop.chat.chat import Chat, OutOfTurns
+from strop.chat.chat import Chat, OutOfTurns, equip
 from strop.core.errors import PromptTooLong, RewardError, RolloutError, RolloutTimeout, RunError, UsageError, describe
 from strop.core.task import Task
 from strop.core.trace import Failure, Trace
@@ -53,7 +53,7 @@ class Env:
         self.eval_tasks = _checked(eval_tasks, "eval_tasks")
         self.rewards = _named([turns] if rollout and not rewards else rewards)
         self.rollout = rollout or _ask
-        self.tools = Toolbox(tools, tool_timeout_seconds, max_tool_chars) if (tools := list(tools)) else None
+        self._toolbox = Toolbox(tools, tool_timeout_seconds, max_tool_chars) if (tools := list(tools)) else None
         self.max_turns = max_turns or (None if rollout else TOOL_TURNS)
         self.name = name
 
@@ -67,6 +67,10 @@ class GroupEnv(Env, ABC):
     @abstractmethod
     async def play(self, chats: Sequence[Chat], timeout_seconds: float) -> None:
         """Leave in each chat's trace its rewards or its error. The chats have the same task."""
+
+
+def toolbox_of(env: Env) -> Toolbox | None:
+    return env._toolbox
 
 
 def turns(trace: Trace) -> float:
@@ -123,7 +127,7 @@ async def _ask(task: Task, chat: Chat) -> None:
 
 
 async def _play(env: Env, chat: Chat) -> None:
-    chat.tools, chat.max_turns = env.tools, env.max_turns
+    equip(chat, toolbox_of(env), env.max_turns)
     failure = RolloutError("The rollout ended before the model said anything. It must await chat.say(...).")
     try:
         playing = env.rollout(chat.trace.task, chat)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import ConfigDict, Field, NonNegativeInt, ValidationError, create_model
 
 from strop.core.errors import RewardError
-from strop.core.task import Task
+from strop.core.task import Task, label_of
 from strop.core.trace import Trace
 from strop.data.rows import Row, read_rows
 from strop.data.splits import generate, hold_out
@@ -87,7 +87,7 @@ async def _valid_in_sandbox(python: Python, trace: Trace) -> float:
         result = await sandbox.run(python.command("validator"), seconds=6 * VALIDATION_SECONDS, stdin=job.encode())
     if LOADED not in result.stderr:
         reason = f"it passed the limit on {result.limit}" if result.limit else last_line(result.stderr)
-        raise RewardError(f"The model of {task.label} cannot be loaded: {reason}.")
+        raise RewardError(f"The model of {label_of(task)} cannot be loaded: {reason}.")
     return float(result.code == VALID)
 
 

@@ -15,7 +15,7 @@ from strop.core.errors import PromptTooLong, RolloutError
 from strop.core.message import Message, as_messages
 from strop.core.sampler import Completion, Sampler, SamplingParams
 from strop.core.task import Task
-from strop.core.trace import Node
+from strop.core.trace import add_node, node_of
 
 UNKNOWN_TOKEN = -1
 
@@ -43,10 +43,10 @@ class TextChat(Chat):
     """Its trace can be scored and not trained on: a reply's tokens are all `UNKNOWN_TOKEN`, and give only a length."""
 
     def __init__(self, task: Task, respond: Responder, params: SamplingParams) -> None:
-        super().__init__(task, cast(Sampler, None), cast(Template, None), params)  # only `complete` would use them
+        super().__init__(task, cast(Sampler, None), cast(Template, None), params)  # only `_turn` would use them
         self._respond = respond
 
-    async def complete(
+    async def _turn(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: ToolSchemas | None = None,
@@ -68,7 +68,7 @@ class TextChat(Chat):
             [0.0] * response.tokens,
             finish_reason="length" if response.cut_off else "stop",
         )
-        self._record(history, Node.of(self._graft_messages(history), reply.message, sampled=completion), completion)
+        self._record(history, node_of(self._graft_messages(history), reply.message, sampled=completion), completion)
         return Turn(number, Context(Shown(history, {}, "", array("i")), tools or ()), completion, reply)
 
     def base_url(self) -> NoReturn:
@@ -80,5 +80,5 @@ class TextChat(Chat):
         for message in history:
             nodes = enumerate(self.trace.nodes)
             same = [index for index, node in nodes if node.parent == parent and node.message == message]
-            parent = same[-1] if same else self.trace.add(Node.of(parent, message))
+            parent = same[-1] if same else add_node(self.trace, node_of(parent, message))
         return parent

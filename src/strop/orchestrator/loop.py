@@ -12,6 +12,7 @@ from strop.algorithms.objective import Objective, Plan
 from strop.core.batch import Learner
 from strop.core.errors import PromptTooLong, RunError, UsageError
 from strop.core.sampler import Sampler
+from strop.core.task import label_of
 from strop.core.trace import Group
 from strop.orchestrator.evaluation import Evaluation
 from strop.orchestrator.metrics import Metrics, scores_by_env, training_metrics
@@ -127,6 +128,6 @@ def _all_failed(groups: Sequence[Group], steps: int) -> Exception:
     assert trace.error is not None
     kind = UsageError if trace.error.kind == PromptTooLong.kind else RunError
     return kind(
-        f"Every rollout of the last {steps} step{'s' * (steps > 1)} failed, as on {trace.task.label}: "
+        f"Every rollout of the last {steps} step{'s' * (steps > 1)} failed, as on {label_of(trace.task)}: "
         f"{trace.error.message}\nFix that and run again: training goes on from before those steps."
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from strop.core.trace import Group, Trace
+from strop.core.trace import Group, Trace, reward_seconds
 
 Metrics = dict[str, float | None]
 
@@ -38,7 +38,7 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
     tokens = sum(trace.sampled_tokens for trace in traces)
     seconds: dict[str, float] = defaultdict(float)
     for trace in traces:
-        for name, spent in trace.reward_seconds.items():
+        for name, spent in reward_seconds(trace).items():
             seconds[f"time/reward/{name}"] += spent
     return {
         **scores(traces),

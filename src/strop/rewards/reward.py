@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import SupportsFloat
 
 from strop.core.errors import RewardError, UsageError, describe
-from strop.core.trace import Trace
+from strop.core.trace import Trace, reward_seconds
 from strop.rewards.deadline import Overran, call_within
 from strop.rewards.pool import POOL, JobFailed, Packed, pack
 
@@ -44,39 +44,38 @@ class Reward:
         if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
             raise UsageError(f'timeout_seconds of the reward "{self.name}" is {limit!r}. Give a number above 0.')
 
-    async def value(self, trace: Trace) -> float:
-        """The unweighted reward, or a `RewardError`."""
-        try:
-            if self.timeout_seconds is None:
-                return await self._inline(trace)
-            return await asyncio.wrap_future(POOL.submit(self._packed, trace, timeout_seconds=self.timeout_seconds))
-        except JobFailed as failure:
-            raise RewardError(f'The reward "{self.name}" {failure}.') from failure
-
-    async def _inline(self, trace: Trace) -> float:
-        value: object
-        try:
-            if inspect.iscoroutinefunction(self.fn):
-                value = self.fn(trace)
-            else:
-                value = call_within(INLINE_SECONDS, lambda: self.fn(trace))
-            if inspect.isawaitable(value):
-                value = await value
-        except Overran:
-            raise JobFailed(
-                f"held up every rollout for {INLINE_SECONDS:g} seconds. "
-                "Give it a process and a limit of its own, as in strop.Reward(fn, timeout_seconds=300)"
-            ) from None
-        except RewardError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise JobFailed(f"raised {describe(error)}") from error
-        return _finite(value)
-
     @cached_property
     def _packed(self) -> Packed:
         # Not before the first trace: a closure may refer to names that are bound after the Reward is made.
         return pack(partial(_in_worker, self.fn))
+
+
+async def value_of(reward: Reward, trace: Trace) -> float:
+    """The unweighted reward, or a `RewardError`."""
+    try:
+        if reward.timeout_seconds is None:
+            return await _inline(reward.fn, trace)
+        return await asyncio.wrap_future(POOL.submit(reward._packed, trace, timeout_seconds=reward.timeout_seconds))
+    except JobFailed as failure:
+        raise RewardError(f'The reward "{reward.name}" {failure}.') from failure
+
+
+async def _inline(fn: RewardFunction, trace: Trace) -> float:
+    value: object
+    try:
+        value = fn(trace) if inspect.iscoroutinefunction(fn) else call_within(INLINE_SECONDS, lambda: fn(trace))
+        if inspect.isawaitable(value):
+            value = await value
+    except Overran:
+        raise JobFailed(
+            f"held up every rollout for {INLINE_SECONDS:g} seconds. "
+            "Give it a process and a limit of its own, as in strop.Reward(fn, timeout_seconds=300)"
+        ) from None
+    except RewardError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise JobFailed(f"raised {describe(error)}") from error
+    return _finite(value)
 
 
 def _in_worker(fn: RewardFunction, trace: Trace) -> float:
@@ -100,7 +99,7 @@ async def score(trace: Trace, rewards: Sequence[Reward]) -> None:
     values = {}
     for reward in rewards:
         start = time.perf_counter()
-        values[reward.name] = await reward.value(trace)
-        trace.reward_seconds[reward.name] = time.perf_counter() - start
+        values[reward.name] = await value_of(reward, trace)
+        reward_seconds(trace)[reward.name] = time.perf_counter() - start
     trace.rewards = values
     trace.reward = sum(reward.weight * values[reward.name] for reward in rewards)

@@ -10,6 +10,7 @@ from rich.progress import Progress
 from strop.algorithms.objective import Plan
 from strop.core.batch import Learner
 from strop.core.records import trace_line
+from strop.core.task import label_of
 from strop.core.trace import Group, Trace
 from strop.orchestrator.loop import Position
 from strop.orchestrator.metrics import Metrics
@@ -78,6 +79,6 @@ def warn_of_failures(traces: Sequence[Trace]) -> None:
     failed = defaultdict(list)
     for trace in traces:
         if trace.error:
-            failed[trace.error.kind].append(f"{trace.task.label}: {trace.error.message}")
+            failed[trace.error.kind].append(f"{label_of(trace.task)}: {trace.error.message}")
     for examples in failed.values():
         log.warning("%d of %d rollouts failed and are left out, as on %s", len(examples), len(traces), examples[0])

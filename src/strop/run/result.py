@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from strop.core.records import trace_from
 from strop.core.trace import Trace
@@ -22,11 +22,6 @@ class RunResult:
     output_dir: Path | str
     model_dir: Path | str
     metrics: list[dict[str, Any]] = field(repr=False)
-
-    @classmethod
-    def of(cls, directory: RunDirectory) -> Self:
-        path, model = (each if isinstance(each, Path) else str(each) for each in (directory.path, directory.model))
-        return cls(path, model, directory.metrics())
 
     def __str__(self) -> str:
         lines = [*self._validation(), *self._comparison()]
@@ -63,6 +58,11 @@ class RunResult:
     def _scored(self, step: int) -> dict[str, dict[str, Any]]:
         records = read_lines(RunDirectory(located(str(self.output_dir))).traces("eval", step))
         return {record["task_id"]: record for record in records if record["reward"] is not None}
+
+
+def read_result(directory: RunDirectory) -> RunResult:
+    path, model = (each if isinstance(each, Path) else str(each) for each in (directory.path, directory.model))
+    return RunResult(path, model, directory.metrics())
 
 
 def _quoted(text: str) -> str:

@@ -19,7 +19,7 @@ from strop.run.interruption import Alarm, never, run_interruptibly
 from strop.run.launch.handover import Wiring, obstacle, wired
 from strop.run.launch.launcher import beside, launch
 from strop.run.launch.slurm.script import Submitted, submit
-from strop.run.result import RunResult
+from strop.run.result import RunResult, read_result
 from strop.run.settings import Config, check_trainable
 from strop.transport.storage import located
 
@@ -41,7 +41,7 @@ def rl(config: Source) -> RunResult:
             return _submit(settings, objects)
         if settings.launch.mode != "inline":
             if not (reason := obstacle(settings)):
-                return RunResult.of(RunDirectory(located(launch(settings, progress))))
+                return read_result(RunDirectory(located(launch(settings, progress))))
             log.info("The orchestrator stays in this process, because %s.", reason)
         return _run(settings, objects, progress, beside)
 
@@ -63,7 +63,7 @@ def _submit(settings: Config, objects: Mapping[int, Env]) -> Submitted:
     envs = load_envs(settings, objects)  # so that a mistake does not wait in the queue
     _check_tasks(settings, envs)
     settings = with_output_dir(settings, envs)
-    so_far = RunResult.of(RunDirectory(located(str(settings.output_dir))))
+    so_far = read_result(RunDirectory(located(str(settings.output_dir))))
     return Submitted(**vars(so_far), job=submit(settings))
 
 
@@ -85,7 +85,7 @@ def _run(settings: Config, objects: Mapping[int, Env], progress: Progress, start
             from strop.run.training import train  # torch takes seconds to import, so every quick check comes first
 
             run_interruptibly(train(settings, envs, directory, checkpoint, progress, child_failed))
-        return RunResult.of(directory)
+        return read_result(directory)
 
 
 def with_output_dir(settings: Config, envs: Mapping[str, Env]) -> Config:

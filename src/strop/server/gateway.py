@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Response
 
-from strop.chat.chat import Chat, OutOfTurns
+from strop.chat.chat import Chat, OutOfTurns, take_turn
 from strop.chat.template import Template
 from strop.core.errors import PromptTooLong, RolloutError, RunError, UsageError, describe
 from strop.server.chat import answer_chat, model_list
@@ -107,7 +107,8 @@ class _Episode:
     async def _complete(self, body: ChatRequest) -> Draft:
         self.refusal = None
         try:
-            turn = await self._chat.complete(
+            turn = await take_turn(
+                self._chat,
                 body.history,
                 body.offered_tools,
                 body.params(0),

@@ -8,7 +8,7 @@ import pytest
 
 from strop.core.errors import RewardError
 from strop.core.message import Message
-from strop.core.trace import Node, Trace
+from strop.core.trace import Trace, node_of
 from strop.envs.code.env import load
 from strop.envs.code.grading import same_output
 from strop.envs.code.python import Python
@@ -286,7 +286,7 @@ def test_outputs_are_compared_line_by_line(printed, expected, tolerance, same):
 def test_the_examples_solutions_pass_and_a_failure_is_explained():
     env = load("examples/programs.jsonl", eval_count=0)
     replies = [(task, task.info["gold_reply"]) for task in env.tasks] + [(env.tasks[0], "    return 'NWW'")]
-    traces = [Trace(task, [Node.of(None, Message(role="assistant", content=reply))]) for task, reply in replies]
+    traces = [Trace(task, [node_of(None, Message(role="assistant", content=reply))]) for task, reply in replies]
 
     async def score_all():
         await asyncio.gather(*(score(trace, env.rewards) for trace in traces))

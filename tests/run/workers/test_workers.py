@@ -11,6 +11,7 @@ from strop.chat.template import Template
 from strop.core.errors import PromptTooLong
 from strop.core.records import trace_line
 from strop.core.sampler import Completion, VersionSpan
+from strop.core.trace import reward_seconds
 from strop.run.config import resolve
 from strop.run.launch.handover import wired
 from strop.run.launch.network import LOOPBACK, free_ports
@@ -105,7 +106,7 @@ def test_workers_share_the_groups_and_give_the_traces_that_the_orchestrator_woul
     assert all(trace.reward and len(trace.nodes) == 4 for trace in here)
     assert list(map(trace_line, there)) == list(map(trace_line, here))
     assert all(
-        a.task is b.task and a.reward_seconds.keys() == b.reward_seconds.keys()
+        a.task is b.task and reward_seconds(a).keys() == reward_seconds(b).keys()
         for a, b in zip(here, there, strict=True)
     )
     assert list(map(len, played)) == [4, 4]

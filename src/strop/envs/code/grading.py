@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from strop.core.errors import RewardError
+from strop.core.task import label_of
 from strop.core.trace import Trace
 from strop.envs.code.inside.program import STARTED
 from strop.envs.code.python import Line, Python, not_started, slot
@@ -34,7 +35,7 @@ class Grader:
             else:
                 verdict, failure = await self._run_tests(code, task.info)
                 if verdict == "broken":
-                    raise RewardError(f"The tests of {task.label} are broken. {failure}")
+                    raise RewardError(f"The tests of {label_of(task)} are broken. {failure}")
         if failure:
             trace.info["failure"] = failure
         return 0.0 if failure else 1.0

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from strop.chat.chat import Chat
+from strop.chat.chat import Chat, take_turn
 from strop.core.errors import PromptTooLong
 from strop.core.message import Message
 from strop.envs.harbor.folder import Step
@@ -66,7 +66,7 @@ class Policy:
         tools = Toolbox([bash], timeout_seconds=None, max_chars=habits.max_output_chars + 200)
         messages: list[Any] = habits.opening(step.instruction)
         for _ in range(habits.max_turns):
-            turn = await self._chat.complete(messages, tools.schemas if habits.tool_calls else None)
+            turn = await take_turn(self._chat, messages, tools.schemas if habits.tool_calls else None)
             messages.append(message := turn.reply.message)
             cut_off = turn.completion.finish_reason == "length"
             self._calls_tools |= bool(message.tool_calls)

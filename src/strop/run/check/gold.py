@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from strop.core.task import Task, jsonable
+from strop.core.task import Task, jsonable, label_of
 from strop.core.trace import Trace
+from strop.envs.env import toolbox_of
 from strop.run.check.findings import Finding, counted, quoted, some
 from strop.run.check.probe import UNPLAYED, Probe, Script, is_single_turn
 
@@ -62,7 +63,7 @@ def failing_golds(golds: Golds | None, task_count: int) -> Iterator[Finding]:
     if golds is None or golds.is_guess:
         yield Finding("gold", 'Not tried: the ideal replies are not known. Give them in Task.info["gold_reply"].')
     elif golds.failed:
-        examples = [f"{trace.task.label}: {quoted(trace.reply)} {_result(trace)}" for trace in golds.failed]
+        examples = [f"{label_of(trace.task)}: {quoted(trace.reply)} {_result(trace)}" for trace in golds.failed]
         tried = len(golds.failed) + len(golds.passed)
         yield Finding(
             "gold",
@@ -107,7 +108,7 @@ async def _fails(probe: Probe, form: Form, gold: Trace, tasks: Sequence[Task], f
 
 def _reply_is_plain(probe: Probe, task: Task) -> bool:
     """Whether we can be sure of the ideal reply. A game's moves, or code that passes tests, cannot be guessed."""
-    one_reply = is_single_turn(probe.env) and not probe.env.tools
+    one_reply = is_single_turn(probe.env) and not toolbox_of(probe.env)
     return "gold_reply" in task.info or (one_reply and isinstance(task.answer, str | int | float))
 
 

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
-from strop.core.task import Task
+from strop.core.task import Task, label_of
 from strop.core.trace import Group
 from strop.orchestrator.settings import RolloutSettings
 from strop.run.check.findings import Finding, counted, some
@@ -16,7 +16,7 @@ MOSTLY = 2 / 3
 
 def long_prompts(tasks: Sequence[Task], tokens: Callable[[Task], int], context: int, reply: int) -> Iterator[Finding]:
     """Only the prompts with the most characters are encoded."""
-    lengths = [(tokens(task), task.label) for task in heapq.nlargest(LONGEST_PROMPTS, tasks, key=_characters)]
+    lengths = [(tokens(task), label_of(task)) for task in heapq.nlargest(LONGEST_PROMPTS, tasks, key=_characters)]
     over = [f"{label} has {count:,}" for count, label in sorted(lengths, reverse=True) if count + reply > context]
     if over:
         yield Finding(
@@ -67,7 +67,7 @@ def cut_off(groups: Sequence[Group], settings: RolloutSettings) -> Iterator[Find
 
 def failures(groups: Sequence[Group], settings: RolloutSettings) -> Iterator[Finding]:
     traces = [trace for group in groups for trace in group.traces]
-    if failed := [f"{trace.task.label}: {trace.error.message}" for trace in traces if trace.error]:
+    if failed := [f"{label_of(trace.task)}: {trace.error.message}" for trace in traces if trace.error]:
         yield Finding(
             "errors",
             f"{len(failed)} of {len(traces)} rollouts failed, as on {failed[0]}",

@@ -13,7 +13,7 @@ from strop.chat.template import Template
 from strop.core.sampler import SamplingParams, derive_seed
 from strop.core.task import Task
 from strop.core.trace import Group
-from strop.envs.env import Env
+from strop.envs.env import Env, toolbox_of
 from strop.inference.engine import Engine
 from strop.model.device import choose_device, compute_dtype
 from strop.model.files import load_tokenizer, locate
@@ -102,4 +102,5 @@ async def _prompt_seconds(engine: Engine) -> float:
 
 
 def _prompt_tokens(template: Template, env: Env, task: Task) -> int:
-    return len(template.prompt_ids(task.messages, env.tools.schemas if env.tools else None)) if task.messages else 0
+    tools = toolbox_of(env)
+    return len(template.prompt_ids(task.messages, tools.schemas if tools else None)) if task.messages else 0

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from strop.core.errors import UsageError
 from strop.core.records import trace_line
 from strop.core.sampler import derive_seed
-from strop.core.task import Task
+from strop.core.task import Task, label_of
 from strop.core.trace import Trace
 from strop.envs.env import Env
 from strop.run.concurrency import for_each
@@ -128,7 +128,7 @@ class Sampling:
         self._outcomes[slot] = await outcome_of(trace, self._envs[slot.env])
         if trace.error and (kind := (slot.env, trace.error.kind)) not in self._warned:
             self._warned.add(kind)
-            log.warning('A rollout of "%s" failed, on %s: %s', slot.env, trace.task.label, trace.error.message)
+            log.warning('A rollout of "%s" failed, on %s: %s', slot.env, label_of(trace.task), trace.error.message)
 
     async def _summary(self, name: str) -> dict[str, Any]:
         tasks: list[list[Outcome]] = [[] for _ in self._tasks[name]]

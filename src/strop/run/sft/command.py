@@ -13,7 +13,7 @@ from strop.run.eval.directory import make_way
 from strop.run.interruption import run_interruptibly
 from strop.run.launch.handover import wired
 from strop.run.launch.launcher import beside
-from strop.run.result import RunResult
+from strop.run.result import RunResult, read_result
 from strop.run.settings import Config
 from strop.run.sft.dataset import Dataset, open_rows
 from strop.run.sft.examples import Example
@@ -59,7 +59,7 @@ def sft(config: Source) -> RunResult:
             keep_settings(path, settings, SFT_CHANGEABLE if checkpoint else None)
             with beside(_without_sampler(settings)) as (placed, alarm):
                 run_interruptibly(train(placed, reader.transcriber, dataset, directory, checkpoint, progress, alarm))
-            return RunResult.of(directory)
+            return read_result(directory)
 
 
 def _default_folder(config: Config) -> str:

@@ -11,7 +11,7 @@ from strop.core.damage import DamagedTrace, checked_trace
 from strop.core.errors import UsageError
 from strop.core.message import Message
 from strop.core.paths import user_path
-from strop.core.trace import Trace
+from strop.core.trace import Trace, path_to
 from strop.data.rows import Row
 from strop.data.tasks import InvalidRow
 from strop.run.directory import read_lines
@@ -54,7 +54,7 @@ def transcribed(trace: Trace, transcriber: Transcriber) -> list[Transcript]:
     sequences: list[Transcript] = []
     waiting = _replies(trace)
     while waiting:  # from the newest reply back, so that each path is as long as it can be
-        path = trace.path(waiting[-1])
+        path = path_to(trace, waiting[-1])
         replies = [place for place, index in enumerate(path) if index in waiting]
         *earlier, last = transcriber.sequences([trace.nodes[index].message for index in path], replies)
         if trace.truncated and not sequences and len(last.trained) > 1:
@@ -77,7 +77,7 @@ class Recognition:
         token_ids = np.concatenate([node.token_ids for node in trace.nodes])
         if not trace.sampled_tokens or token_ids.min() < 0 or token_ids.max() >= self._size:
             return False
-        *given, reply = (trace.nodes[index] for index in trace.path(_replies(trace)[0]))
+        *given, reply = (trace.nodes[index] for index in path_to(trace, _replies(trace)[0]))
         prompt = [index for node in given for index in node.token_ids.tolist()]
         answer = "" if reply.message.tool_calls else split_thought(reply.message.content)[1]
         return (

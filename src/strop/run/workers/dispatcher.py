@@ -13,7 +13,7 @@ from typing import Any
 
 from strop.core.errors import RunError
 from strop.core.sampler import Sampler
-from strop.core.task import Task
+from strop.core.task import Task, label_of
 from strop.core.trace import Group
 from strop.envs.env import Env
 from strop.orchestrator.player import Player
@@ -44,7 +44,7 @@ class Dispatcher(Player):
                 traces = await worker.call(**which, size=size, seed=seed, params=PARAMS.dump_python(self.params))
         except TimeoutError:
             raise RunError(
-                f"{worker.name} has not finished {task.label} in {self.patience_seconds:g} seconds "
+                f"{worker.name} has not finished {label_of(task)} in {self.patience_seconds:g} seconds "
                 "(rollout.timeout_seconds and launch.startup_seconds). The environment may be blocking its event loop."
             ) from None
         finally:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from strop.core.records import trace_from, trace_line
 from strop.core.sampler import Completion, SamplingParams
 from strop.core.task import Task
-from strop.core.trace import Trace
+from strop.core.trace import Trace, reward_seconds
 from strop.envs.env import Env
 
 PARAMS = TypeAdapter(SamplingParams)
@@ -22,10 +22,11 @@ def all_tasks(env: Env) -> Sequence[Task]:
 
 
 def pack_trace(trace: Trace) -> list[Any]:
-    return [trace_line(trace), trace.reward_seconds]
+    return [trace_line(trace), reward_seconds(trace)]
 
 
 def unpack_trace(packed: list[Any], task: Task) -> Trace:
     trace = trace_from(json.loads(packed[0]))
-    trace.task, trace.reward_seconds = task, packed[1]
+    trace.task = task
+    reward_seconds(trace).update(packed[1])
     return trace

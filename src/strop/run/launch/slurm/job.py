@@ -22,7 +22,7 @@ from strop.run.launch.handover import take_over
 from strop.run.launch.launcher import launch
 from strop.run.launch.slurm.commands import slurm
 from strop.run.launch.slurm.nodes import SRUN
-from strop.run.result import RunResult
+from strop.run.result import read_result
 from strop.run.rl import with_output_dir
 from strop.run.settings import Config
 from strop.transport.storage import located
@@ -44,7 +44,7 @@ def run_job() -> None:
             if not _requeue(config, first, warned=warned.is_set()):
                 raise
         else:
-            print(RunResult.of(RunDirectory(located(str(config.output_dir)))))
+            print(read_result(RunDirectory(located(str(config.output_dir)))))
 
 
 @contextmanager
