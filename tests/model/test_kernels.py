@@ -76,22 +76,24 @@ def test_the_fused_mlp_and_its_gradients_match_the_formula(rows, dtype, toleranc
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(9, 3, 64), (7, 1, 16), (2, 2, 128), (64, 1, 80)])
-@pytest.mark.parametrize("window", [None, 1, 21])
-def test_tree_attention_and_its_gradients_match_the_twin(heads, key_heads, width, window, request):
+@pytest.mark.parametrize("window", [None, 1, 21, 130])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_tree_attention_and_its_gradients_match_the_twin(heads, key_heads, width, window, dtype, tolerance, request):
     torch.manual_seed(0)
-    positions = np.concatenate([np.arange(*run) for run in ((0, 170), (40, 41), (40, 75), (3, 9), (0, 1), (0, 20))])
+    positions = np.concatenate([np.arange(*run) for run in ((0, 211), (40, 41), (40, 75), (3, 9), (0, 1), (0, 20))])
     inputs = [random(len(positions), count, width) for count in (heads, key_heads, key_heads)]
     upstream = torch.randn_like(inputs[0])
 
     def run():
-        out = TreeAttention(positions, torch.device("cpu"))(0, *inputs, Scoring(0.3, window))
+        out = TreeAttention(positions, torch.device("cpu"), dtype)(0, *inputs, Scoring(0.3, window))
         return type(out.grad_fn), [out.detach(), *torch.autograd.grad(out, inputs, upstream)]
 
     kernel, fast = run()
     request.getfixturevalue("twins")
     twin, plain = run()
     assert kernel is not twin
-    torch.testing.assert_close(fast, plain, rtol=1e-4, atol=2e-4)
+    for found, expected in zip(fast, plain, strict=True):
+        assert (found - expected).norm() <= tolerance * max(expected.norm(), upstream.norm())
 
 
 def test_the_softmax_kernels_match_their_twins(request):

@@ -141,7 +141,7 @@ def test_logprobs_are_taken_at_the_temperature():
         def __call__(self, tokens, positions, attend):
             return torch.tensor([[2.0, 1.0, 0.0]])
 
-    model = Fixed(device=CPU, vocabulary_size=3, logits=lambda hidden: hidden, value_head=None)
+    model = Fixed(device=CPU, dtype=torch.float32, vocabulary_size=3, logits=lambda hidden: hidden, value_head=None)
     found = predict(model, pack([sample_of([1], [0])], 8)[0], 0.5)
     assert found["logprobs"].item() == pytest.approx(-0.1429, abs=1e-4)
 

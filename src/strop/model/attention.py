@@ -88,12 +88,13 @@ class TreeAttention:
     block needs only one path and itself as keys, and no mask covers the whole batch.
     """
 
-    def __init__(self, positions: NDArray[np.int64], device: torch.device) -> None:
-        self._positions, self._device = positions, device
+    def __init__(self, positions: NDArray[np.int64], device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of the model's products. The CPU's kernel uses it for all of its own but the scores."""
+        self._positions, self._device, self._dtype = positions, device, dtype
 
     @cached_property
     def _paths(self) -> Paths:
-        return Paths(self._positions)
+        return Paths(self._positions, self._dtype)
 
     @cached_property
     def _forest(self) -> "Forest":

@@ -87,7 +87,7 @@ def _apply(function: Any, *arguments: Any) -> Tensor:
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def run(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, width = x.new_empty(x.shape), x.shape[-1]
+        out, width = native.empty(*x.shape), x.shape[-1]
         native.call("rms_norm", x, weight, out, x.numel() // width, width, float(eps))
         return out
 
@@ -101,7 +101,7 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight = ctx.saved_tensors
         rows, width = x.numel() // x.shape[-1], x.shape[-1]
-        dx, dweight = x.new_empty(x.shape), x.new_zeros((rows + 63) // 64, width)
+        dx, dweight = native.empty(*x.shape), x.new_zeros((rows + 63) // 64, width)
         native.call("rms_norm_backward", dout, x, weight, dx, dweight, rows, width, ctx.eps)
         return dx, dweight.sum(0), None
 
@@ -109,7 +109,7 @@ class _RMSNorm(torch.autograd.Function):
 class _Rope(torch.autograd.Function):
     @staticmethod
     def run(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-        out = x.new_empty(x.shape)
+        out = native.empty(*x.shape)
         native.call("rope", x, cos, sin, out, x.shape[0], x.shape[1], cos.shape[1], direction)
         return out
 
@@ -127,7 +127,7 @@ class _Rope(torch.autograd.Function):
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def run(gate: Tensor, up: Tensor) -> Tensor:
-        out = gate.new_empty(gate.shape)
+        out = native.empty(*gate.shape)
         native.call("swiglu", gate, up, out, gate.numel())
         return out
 
@@ -139,6 +139,6 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        dgate, dup = native.empty(*gate.shape), native.empty(*up.shape)
         native.call("swiglu_backward", dout, gate, up, dgate, dup, gate.numel())
         return dgate, dup

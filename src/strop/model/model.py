@@ -66,6 +66,10 @@ class Model(nn.Module, ABC):
         return next(self.parameters()).device
 
     @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @property
     def vocabulary_size(self) -> int:
         return self.config.get_text_config().vocab_size
 

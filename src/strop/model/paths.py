@@ -8,13 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from strop.model import native
+from strop.model import native, products
 
 
 class Paths:
     """The rows, in depth-first order, as runs in which each is the parent of the next, and each run's path."""
 
-    def __init__(self, positions: NDArray[np.int64]) -> None:
+    def __init__(self, positions: NDArray[np.int64], dtype: torch.dtype) -> None:
+        self.dtype = dtype if dtype is torch.bfloat16 and native.constant("has_bfloat16") else torch.float32
         self._runs = list(pairwise([0, *np.flatnonzero(np.diff(positions) != 1) + 1, len(positions)]))
         paths = [np.zeros(0, dtype=np.int64)]
         for start, end in self._runs:
@@ -33,7 +34,7 @@ class Paths:
             runs = [(start * group, end * group) for start, end in self._runs]
             blocks = [(first, min(first + size, end)) for start, end in runs for first in range(start, end, size)]
             self._blocks[group] = torch.tensor(blocks)
-        sizes = len(self._blocks[group]), rows, key_heads, group, width, window
+        sizes = len(self._blocks[group]), rows, key_heads, group, width, window, int(self.dtype is torch.bfloat16)
         return torch.tensor(native.record(query, key, value, *self._index, self._blocks[group], *sizes))
 
 
@@ -42,17 +43,18 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, paths: Paths, scale: float, window: int | None
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+        out, norms = native.empty(*query.shape), native.empty(*query.shape[:2])
+        native.call("tree_attention", paths.tree(query, key, value, window), out, norms, scale)
+        ctx.save_for_backward(query, key, value, products.operand(out, paths.dtype), norms)
         ctx.paths, ctx.scale, ctx.window = paths, scale, window
-        native.call("tree_attention", paths.tree(query, key, value, window), out := native.empty(*query.shape), scale)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, out, norms = ctx.saved_tensors
         (rows, key_heads, width), threads = key.shape, torch.get_num_threads()
         parts = threads // np.gcd(threads, key_heads).item()  # the fewest that give every thread as many tasks
         dquery, totals = native.empty(*query.shape), key.new_zeros(2, parts, key_heads, rows, width)
         tree = ctx.paths.tree(query, key, value, ctx.window)
-        native.call("tree_attention_backward", tree, dout, dquery, *totals, parts, ctx.scale)
+        native.call("tree_attention_backward", tree, out, norms, dout, dquery, *totals, parts, ctx.scale)
         return dquery, *totals.sum(1).transpose(1, 2), None, None, None

@@ -20,7 +20,8 @@ KEPT_CHUNKS = 3  # these keep their 64 MiB for the backward pass; any others are
 def predict(model: Model, pack: Pack, temperature: float, entropies: bool = False) -> dict[str, Tensor]:
     """For each of the pack's targets: "logprobs", "entropies" if asked, and "values" if the model has a value head."""
     tensor = partial(torch.as_tensor, device=model.device)
-    hidden = model(tensor(pack.tokens), tensor(pack.positions), TreeAttention(pack.positions, model.device))
+    attend = TreeAttention(pack.positions, model.device, model.dtype)
+    hidden = model(tensor(pack.tokens), tensor(pack.positions), attend)
 
     def pick(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         if not entropies:

@@ -17,6 +17,8 @@
 
 #include "cache_attention.c"
 
+#include "tree_blocks.c"
+
 #include "tree_attention.c"
 
 #include "decoder.c"

@@ -4,7 +4,7 @@
 
 INLINE float largest(const float *x, int64_t count) {
     vec tops = AT(x);
-    for (int64_t j = LANES; j < count; j += LANES) tops = choose(AT(x + j) > tops, AT(x + j), tops);
+    for (int64_t j = LANES; j < count; j += LANES) tops = larger(AT(x + j), tops);
     float top = tops[0];
     for (int i = 1; i < LANES; i++) top = MAX(tops[i], top);
     return top;

@@ -1,137 +1,105 @@
-// The trainer's attention, and its backward pass.
-//
-// A block is up to PANEL queries of one key head, from a run of rows in which each is the parent of the next. They
-// all see one path. Queries lie along the vectors, so every sum over keys is a sum of whole vectors.
+// The trainer's attention, and its backward pass. `norms` has each query's log of the sum of exp(score).
 
-typedef struct {
-    const float *query, *key, *value;  // [rows, key_heads * group, width], and [rows, key_heads, width] twice
-    const int64_t *table, *starts, *positions;  // row r's path is table[starts[r]] to table[starts[r] + positions[r]]
-    const int64_t *blocks;  // [count, 2]: a block's first query and its end, counted as row * group + head
-    int64_t count, rows, key_heads, group, width, window;
-} Tree;
-
-typedef struct {
-    int64_t size, keys, at[PANEL];  // where each query starts in `query`
-    const int64_t *path;
-    float seen[PANEL], *k, *v, *weights, *rows, *columns;  // `seen` is each query's own place on the path
-} Block;
-
-static Block new_block(const Tree *t) {
-    int64_t longest = 0;
-    for (int64_t r = 0; r < t->rows; r++) longest = MAX(longest, t->positions[r] + 1);
-    const int64_t path = longest * t->width, queries = PANEL * t->width;
-    float *space = room(2 * path + 2 * longest * PANEL + 3 * queries);
-    return (Block){.k = space, .v = space + path, .rows = space + 2 * path, .columns = space + 2 * path + 2 * queries,
-                   .weights = space + 2 * path + 3 * queries};
-}
-
-// The block's rows of a tensor that is shaped like the queries, as rows[PANEL][width] and as the panel `columns`.
-static void load(const Tree *t, Block *b, const float *source, float scale, float *rows) {
-    for (int64_t i = 0; i < PANEL; i++)
-        for (int64_t k = 0; k < t->width; k += LANES)
-            AT(rows + i * t->width + k) = i < b->size ? AT(source + b->at[i] + k) * scale : (vec){0};
-    panel_of_rows(rows, t->width, PANEL, t->width, b->columns);
-}
-
-// out[keys][PANEL] = each key's or value's product with each column
-static void against(const Tree *t, const Block *b, const float *path, float *out) {
-    strip(&(Product){path, b->columns, out, t->width, 1, PANEL, PANEL, t->width}, b->keys, COVERING(b->size, LANES) * LANES, 0);
-}
-
-// Each query's row of `out` = scale * the sum of the path's keys or values, by weights[keys][PANEL]
-static void mix(const Tree *t, Block *b, const float *weights, const float *path, float scale, float *out) {
-    for (int64_t j = 0; j < b->keys; j += 128) {  // in runs that stay in the L1 cache
-        Product p = {path + j * t->width, weights + j * PANEL, b->columns, 1, t->width, PANEL, PANEL, MIN(128, b->keys - j), j > 0};
-        strip(&p, t->width, COVERING(b->size, LANES) * LANES, 0);
-    }
-    for (int64_t i = 0; i < b->size; i++)
-        for (int64_t k = 0; k < t->width; k++) out[b->at[i] + k] = b->columns[k * PANEL + i] * scale;
-}
-
-// Gather a block's queries, keys and values, and leave the softmax of their scores in `weights`.
-static void open_block(const Tree *t, Block *b, int64_t index, int64_t head, float scale) {
-    const int64_t first = t->blocks[2 * index], width = t->width, top_row = first / t->group;
-    const int64_t skipped = t->window ? MAX(0, t->positions[top_row] + 1 - t->window) : 0;
-    b->size = t->blocks[2 * index + 1] - first;
-    for (int64_t i = 0; i < PANEL; i++) {
-        const int64_t query = first + MIN(i, b->size - 1), row = query / t->group;
-        b->at[i] = ((row * t->key_heads + head) * t->group + query % t->group) * width;
-        b->seen[i] = t->positions[row] - skipped;
-    }
-    b->path = t->table + t->starts[top_row] + skipped, b->keys = b->seen[PANEL - 1] + 1;
-    for (int64_t j = 0; j < b->keys; j++)
-        for (int64_t k = 0, at = (b->path[j] * t->key_heads + head) * width; k < width; k += LANES)
-            AT(b->k + j * width + k) = AT(t->key + at + k), AT(b->v + j * width + k) = AT(t->value + at + k);
-    load(t, b, t->query, scale, b->rows);
-    against(t, b, b->k, b->weights);
-
-    for (int64_t c = 0; c < b->size; c += LANES) {
-        float *w = b->weights + c;
-        const vec seen = AT(b->seen + c), oldest = t->window ? seen - (float)t->window : (vec){0} - 1.0f;
-        vec top = (vec){0} - INFINITY, sum = {0};
-        for (int64_t j = 0; j < b->keys; j++) {
-            const vec score = AT(w + j * PANEL) = choose(((float)j > seen) | ((float)j <= oldest), (vec){0} - INFINITY, AT(w + j * PANEL));
-            top = choose(score > top, score, top);
-        }
-        for (int64_t j = 0; j < b->keys; j++) {
-            const vec x = AT(w + j * PANEL) - top;
-            sum += AT(w + j * PANEL) = choose(x < -40.0f, (vec){0}, vexp(x));  // less would breed subnormal gradients
-        }
-        sum = 1.0f / sum;
-        for (int64_t j = 0; j < b->keys; j++) AT(w + j * PANEL) *= sum;
-    }
-}
-
-void tree_attention(const Tree *t, float *out, double scale) {
+void tree_attention(const Tree *t, float *out, float *norms, double scale) {
 #pragma omp parallel
     {
         Block b = new_block(t);
+        unit *weights = room(CHUNK * PANEL);
 #pragma omp for collapse(2) schedule(dynamic, 4)
         for (int64_t head = 0; head < t->key_heads; head++)
             for (int64_t index = 0; index < t->count; index++) {
-                open_block(t, &b, index, head, scale);
-                mix(t, &b, b.weights, b.v, 1.0f, out);
+                open_block(t, &b, index, head);
+                float tops[PANEL], masses[PANEL];  // so far; what was summed under an older top fades
+                for (int64_t i = 0; i < PANEL; i++) tops[i] = -1e30f, masses[i] = 0;
+                for (int64_t first = 0; first < b.keys; first += CHUNK) {
+                    const int64_t count = chunk_size(&b, first);
+                    score_chunk(t, &b, first, count);
+                    for (int64_t c = 0; c < b.size; c += LANES) {
+                        const float *scores = b.scores + c;
+                        vec top = AT(tops + c);
+                        for (int64_t j = 0; j < count; j += 2)
+                            top = larger(top, larger(AT(scores + j * PANEL), AT(scores + (j + 1) * PANEL)));
+                        const vec fading = weight_of((AT(tops + c) - top) * (float)scale);
+                        for (int64_t k = 0; first && k < t->width; k++) AT(b.sums + k * PANEL + c) *= fading;
+                        vec mass = AT(masses + c) * fading;
+                        for (int64_t j = 0; j < count; j += 2) {
+                            const vec one = weight_of((AT(scores + j * PANEL) - top) * (float)scale);
+                            const vec other = weight_of((AT(scores + (j + 1) * PANEL) - top) * (float)scale);
+                            put_two(weights + c, j, PANEL, one, other, t->half);
+                            mass += one + other;
+                        }
+                        AT(tops + c) = top, AT(masses + c) = mass;
+                    }
+                    mix(t, &b, t->value, first, count, weights);
+                }
+                for (int64_t i = 0; i < b.size; i++) {
+                    norms[b.queries[i]] = tops[i] * scale + logf(masses[i]);
+                    masses[i] = 1 / masses[i];
+                }
+                close_block(t, &b, masses, out);
             }
-        free(b.k);
+        free_block(&b), free(weights);
     }
 }
 
-// Add weights[keys][PANEL] rows[PANEL][width] to the path's rows of total[rows, width].
-static void spread(const Tree *t, Block *b, const float *weights, const float *rows, float *total) {
-    const int64_t width = t->width;
-    for (int64_t j = 0, end; j < b->keys; j = end) {  // a path is a few runs of neighbouring rows
-        for (end = j + 1; end < b->keys && b->path[end] == b->path[end - 1] + 1;) end++;
+// Add weights[keys][PANEL] rows[PANEL][width] to the chunk's rows of total[rows, width].
+static void spread(const Tree *t, const Block *b, int64_t first, const unit *weights, const unit *rows, float *total) {
+    const int64_t width = t->width, units = PANEL >> t->half, *path = b->path + first;
+    const int64_t count = MIN(CHUNK, b->keys - first), depth = COVERING(b->size, 1 + t->half);
+    for (int64_t j = 0, end; j < count; j = end) {  // a path is a few runs of neighbouring rows
+        for (end = j + 1; end < count && path[end] == path[end - 1] + 1;) end++;
         for (int64_t c = 0, columns; c < width; c += columns) {
             columns = width - c == 4 * LANES ? 2 * LANES : MIN(PANEL, width - c);
-            Product p = {weights + j * PANEL, rows + c, total + b->path[j] * width + c, PANEL, 1, width, width, b->size, 1};
-            strip(&p, end - j, columns, 0);
+            Product p = {weights + j * units, rows + c, total + path[j] * width + c, units, 1, width, width, depth, 1};
+            strip(&p, end - j, columns, t->half);
         }
     }
 }
 
-// dkeys and dvalues are zeros of [parts, key_heads, rows, width]. Each part has its own, so no two threads meet.
-void tree_attention_backward(const Tree *t, const float *dout, float *dquery, float *dkeys, float *dvalues,
-                             int64_t parts, double scale) {
+// `out` is an operand. dkeys and dvalues are zeros of [parts, key_heads, rows, width]: no two threads meet in them.
+void tree_attention_backward(const Tree *t, const unit *out, const float *norms, const float *dout, float *dquery,
+                             float *dkeys, float *dvalues, int64_t parts, double scale) {
+    const int64_t width = t->width, half = t->half;
 #pragma omp parallel
     {
         Block b = new_block(t);
+        unit *queries = room(3 * PANEL * width), *douts = queries + PANEL * width, *dout_panel = douts + PANEL * width;
+        float *dweights = room(4 * CHUNK * PANEL);
+        unit *weights = dweights + CHUNK * PANEL, *dscores = weights + CHUNK * PANEL, *dpairs = dscores + CHUNK * PANEL;
 #pragma omp for schedule(dynamic)
         for (int64_t task = 0; task < parts * t->key_heads; task++)
             for (int64_t index = task / t->key_heads; index < t->count; index += parts) {
-                open_block(t, &b, index, task % t->key_heads, scale);
-                float *dscores = b.weights + b.keys * PANEL, *dout_rows = b.rows + PANEL * t->width;
-                load(t, &b, dout, 1.0f, dout_rows);
-                against(t, &b, b.v, dscores);
-                for (int64_t c = 0; c < b.size; c += LANES) {
-                    vec mean = {0};
-                    for (int64_t at = c; at < b.keys * PANEL; at += PANEL) mean += AT(b.weights + at) * AT(dscores + at);
-                    for (int64_t at = c; at < b.keys * PANEL; at += PANEL)
-                        AT(dscores + at) = AT(b.weights + at) * (AT(dscores + at) - mean);
+                open_block(t, &b, index, task % t->key_heads);
+                across(&b, PANEL, width, queries, half);
+                choose_queries(t, &b, dout), across(&b, PANEL, width, douts, half), as_panel(t, &b, dout_panel, half);
+                float norm[PANEL], mean[PANEL], ones[PANEL];  // `mean` is that of dweights, by the weights
+                for (int64_t i = 0; i < PANEL; i++) {
+                    vec sum = {0};
+                    for (int64_t k = 0; k < width; k += LANES)
+                        sum += get(b.gathered, i * width + k, half) * get(out, b.queries[i] * width + k, half);
+                    norm[i] = i < b.size ? norms[b.queries[i]] : INFINITY, mean[i] = total(sum), ones[i] = 1;
                 }
-                mix(t, &b, dscores, b.k, scale, dquery);
-                spread(t, &b, b.weights, dout_rows, dvalues + task * t->rows * t->width);
-                spread(t, &b, dscores, b.rows, dkeys + task * t->rows * t->width);
+                for (int64_t first = 0; first < b.keys; first += CHUNK) {
+                    const int64_t count = chunk_size(&b, first);
+                    score_chunk(t, &b, first, count);
+                    choose_keys(t, &b, t->value, first, count), against(t, &b, count, dout_panel, dweights, half);
+                    for (int64_t c = 0; c < b.size; c += LANES)
+                        for (int64_t j = 0; j < count; j += 2) {
+                            vec dscore[2];
+                            UNROLL for (int i = 0; i < 2; i++) {
+                                const int64_t at = (j + i) * PANEL + c;
+                                const vec weight = weight_of(AT(b.scores + at) * (float)scale - AT(norm + c));
+                                dscore[i] = weight * (AT(dweights + at) - AT(mean + c)) * (float)scale;
+                                put(weights, at, weight, half), put(dscores, at, dscore[i], half);
+                            }
+                            put_two(dpairs + c, j, PANEL, dscore[0], dscore[1], half);
+                        }
+                    mix(t, &b, t->key, first, count, dpairs);
+                    spread(t, &b, first, weights, douts, dvalues + task * t->rows * width);
+                    spread(t, &b, first, dscores, queries, dkeys + task * t->rows * width);
+                }
+                close_block(t, &b, ones, dquery);
             }
-        free(b.k);
+        free_block(&b), free(queries), free(dweights);
     }
 }

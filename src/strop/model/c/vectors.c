@@ -81,6 +81,8 @@ INLINE vec4 totals(vec a, vec b, vec c, vec d) {
 
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
 // exp(x) = 2^n exp(r) with |r| <= ln(2)/2, where a Taylor series reaches float32's precision.
 // Arguments stop at ±60, which keeps later products away from slow subnormal numbers.
 INLINE vec vexp(vec x) {
