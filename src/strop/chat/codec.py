@@ -141,11 +141,10 @@ def _with_mark(match: re.Match[str]) -> str:
 
 def _is_plain(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """Whether it only hands text and ids to its backend. A few models' classes do more, as Code Llama's does."""
-    from transformers import PreTrainedTokenizerFast
-
-    methods = ("encode", "_encode_plus", "decode", "_decode")
-    same = all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
-    return same and not tokenizer.split_special_tokens
+    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.split_special_tokens:
+        return False
+    methods = (getattr(tokenizer, name) for name in ("encode", "_encode_plus", "decode", "_decode"))
+    return all(method.__module__.startswith("transformers.tokenization_utils") for method in methods)
 
 
 def _any_of(texts: Iterable[str]) -> str:
