@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from strop.core.errors import UsageError, nearest
 from strop.model import products
-from strop.model.model import Model
+from strop.model.model import Model, stored_name
 from strop.model.settings import LoraSettings
 from strop.model.shards import fill
 
@@ -78,7 +78,7 @@ def write_adapter(folder: Path, model: Model, adapter: Mapping[str, Tensor]) -> 
         "lora_alpha": model.lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [name.removeprefix("wrapped.") for name in layers],
+        "target_modules": [stored_name(name) for name in layers],
         "fan_in_fan_out": any(map(is_transposed, layers.values())),
         "inference_mode": True,
     }
@@ -112,7 +112,7 @@ def is_adapter(name: str) -> bool:
 
 
 def peft_name(name: str) -> str:
-    return f"{_PEFT_PREFIX}{name.removeprefix('wrapped.')}.weight"
+    return f"{_PEFT_PREFIX}{stored_name(name)}.weight"
 
 
 def _adapt(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

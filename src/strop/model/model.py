@@ -82,6 +82,11 @@ class Model(nn.Module, ABC):
         return context_tokens_of(self.config)
 
 
+def stored_name(name: str) -> str:
+    """What `transformers` calls one of our parameters or modules."""
+    return name.removeprefix("wrapped.")
+
+
 def eos_token_ids_of(generation: GenerationConfig) -> frozenset[int]:
     ids = generation.eos_token_id
     return frozenset([ids] if isinstance(ids, int) else ids or [])

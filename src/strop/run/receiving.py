@@ -9,7 +9,7 @@ from torch import Tensor
 
 from strop.core.errors import UsageError
 from strop.model.device import compute
-from strop.model.model import Model
+from strop.model.model import Model, stored_name
 from strop.run.adapters import read_adapter
 from strop.run.reloading import read_weights
 from strop.transport.channel import Channel
@@ -21,7 +21,7 @@ class Receiver:
     def __init__(self, served: Model, seconds: float) -> None:
         self._served = served
         self._seconds = seconds
-        self._names = {name.removeprefix("wrapped."): name for name, _ in served.named_parameters()}
+        self._names = {stored_name(name): name for name, _ in served.named_parameters()}
         self._channel: Channel | None = None
         self._received: dict[str, Tensor] = {}
 

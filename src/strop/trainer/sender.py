@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from strop.core.errors import RunError
-from strop.model.model import VALUE_HEAD
+from strop.model.model import VALUE_HEAD, stored_name
 from strop.model.shards import place, whole
 from strop.transport.channel import Channel
 
@@ -16,7 +16,7 @@ class WeightSender:
     """The blocking work of a `Sender`. Every rank is called, gathers each tensor, and the first sends it in `dtype`."""
 
     def __init__(self, masters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self._masters = {name.removeprefix("wrapped."): each for name, each in masters.items() if name != VALUE_HEAD}
+        self._masters = {stored_name(name): each for name, each in masters.items() if name != VALUE_HEAD}
         self._dtype = dtype
         self._any = next(iter(masters.values()))
         self._channel: Channel | None = None
