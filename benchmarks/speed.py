@@ -7,7 +7,9 @@ repeats, with the lowest and the highest.
 """
 
 import argparse
+import json
 import os
+import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
@@ -22,17 +24,22 @@ from strop.model.device import compute_dtype
 
 TITLES = {"maths": "Maths step", "long": "Long-prompt step", "agent": "Agent step", "learning": "Time to 75% exact"}
 PEERS = {"maths": ["micro4"], "long": ["micro2"], "agent": ["unshared"], "learning": ["mixed"]}
+LIMITED = ("maths", "long")
 
 Run = dict[str, Any]
 
 
 def run_sides(options: argparse.Namespace, workload: str) -> dict[str, list[Run]]:
+    """A shared machine's speed drifts, so each of strop's runs carries the limit as measured just before it."""
     peers = PEERS[workload] if options.trl is None or workload == "agent" else options.trl
     shared = [f"--{key}={getattr(options, key)}" for key in ("model", "dtype", "gsm8k")]
     runs = defaultdict(list)
     for seed in range(options.repeats):
+        machine = guarded(["-m", "benchmarks.limit", f"--dtype={options.dtype}"]) if workload in LIMITED else {}
         for side in ["strop", *peers]:
-            runs[side].append(guarded(["-m", "benchmarks.steps", workload, side, *shared, f"--seed={seed}"]))
+            run = machine | guarded(["-m", "benchmarks.steps", workload, side, *shared, f"--seed={seed}"])
+            print(workload, side, json.dumps(run), file=sys.stderr, flush=True)
+            runs[side].append(run)
     return runs
 
 
@@ -45,16 +52,16 @@ def speed(runs: list[Run]) -> float:
     return median(run.get("tokens", 1) / run["seconds"] for run in runs)
 
 
-def share_of_limit(options: argparse.Namespace, machine: dict[str, float], workload: str, run: Run) -> float:
+def share_of_limit(options: argparse.Namespace, workload: str, run: Run) -> float:
     shape = WORKLOADS[workload]
     replies = shape.groups * shape.group_size
     prompt, reply = (run["rows"] - run["tokens"] + replies) / shape.groups, run["tokens"] / replies
     context = (shape.groups * prompt * prompt / 2 + run["tokens"] * (prompt + reply / 2)) / run["rows"]
     work = {"rows": run["rows"], "sampled": run["tokens"], "context": context, "passes": shape.max_tokens}
-    return limit.least_seconds(machine, options.model, options.dtype, **work) / run["seconds"]
+    return limit.least_seconds(run, options.model, options.dtype, **work) / run["seconds"]
 
 
-def compare(options: argparse.Namespace, machine: dict[str, float], workload: str) -> dict[str, float]:
+def compare(options: argparse.Namespace, workload: str) -> dict[str, float]:
     """Print the workload's rows, and return its bar of the chart: the lead over the fastest peer."""
     sides, ratios = run_sides(options, workload), []
     for side, runs in sides.items():
@@ -68,8 +75,10 @@ def compare(options: argparse.Namespace, machine: dict[str, float], workload: st
         if side != "strop":
             ratios.append(speed(sides["strop"]) / speed(runs))
             note = f"strop is {ratios[-1]:.1f}× as fast"
-        elif workload in ("maths", "long"):
-            note = f"{median(share_of_limit(options, machine, workload, run) for run in runs):.0%} of the limit"
+        elif workload in LIMITED:
+            share = spread([100 * share_of_limit(options, workload, run) for run in runs], 0)
+            flops, bandwidth = (spread([run[key] / 1e9 for run in runs], 0) for key in ("flops", "bytes"))
+            note = f"{share}% of the limit at {flops} GFLOP/s and {bandwidth} GB/s"
         rate = spread([run["tokens"] / run["seconds"] for run in runs], 0) if "tokens" in runs[0] else ""
         seconds, peak = spread([run["seconds"] for run in runs], 1), median(run["peak_gib"] for run in runs)
         print(f"| {TITLES[workload]} | {name} | {seconds} | {rate} | {peak:.1f} | {note} |", flush=True)
@@ -91,12 +100,10 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = str(options.threads)
 
-    machine = guarded(["-m", "benchmarks.limit", f"--dtype={options.dtype}"])
-    print(f"{machine['flops'] / 1e9:.0f} GFLOP/s in {options.dtype}, and {machine['bytes'] / 1e9:.0f} GB/s.\n")
     print("| Workload | Side | Seconds | Sampled tokens a second | Peak GiB | |\n|---|---|---|---|---|---|")
     bars = {}
     for workload in (each for each in options.workload if each != "serving"):
-        bars |= compare(options, machine, workload)
+        bars |= compare(options, workload)
     if "serving" in options.workload:
         from benchmarks import serving
 

@@ -40,7 +40,7 @@ WORKLOADS = {
 }
 TEMPLATE_TOKENS = 30
 FLOAT32 = {"dtype": "float32"}
-LEARNING_STEPS, LEARNING_RATE, TARGET, WINDOW = 40, 3e-5, 0.75, 96
+LEARNING_STEPS, LEARNING_RATE, TARGET, WINDOW = 60, 3e-5, 0.75, 96
 
 # Each has gradient checkpointing and the reference model off. Only "mixed" keeps float32 weights, as strop always does.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
