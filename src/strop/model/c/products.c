@@ -10,19 +10,20 @@ void narrow(const float *x, uint16_t *out, int64_t count) {
 
 // out[rows, outputs] = x weight^T
 void linear(const unit *x, const unit *weight, float *out, int64_t rows, int64_t outputs, int64_t width, int64_t half) {
-    const int64_t units = width >> half;
+    if (!rows) return;
+    const int64_t units = width >> half, band = COVERING(rows, COVERING(rows, BAND));  // equal, or a thread would idle
 #pragma omp parallel
     {
         unit *b = room(DEPTH * PANEL);
 #pragma omp for collapse(2) schedule(static)
-        for (int64_t r = 0; r < rows; r += BAND)
+        for (int64_t r = 0; r < rows; r += band)
             for (int64_t c = 0; c < outputs; c += PANEL)
                 for (int64_t k = 0; k < units; k += DEPTH) {
                     const int64_t depth = MIN(DEPTH, units - k);
                     panel_of_rows(weight + c * units + k, units, outputs - c, depth, b);
                     Product p = {x + r * units + k, b, out + r * outputs + c, units, 1, PANEL, outputs, depth, k > 0,
                                  weight + (c + PANEL) * units + k * PANEL, 4 * PANEL * depth};
-                    strip(&p, MIN(BAND, rows - r), outputs - c, half);
+                    strip(&p, MIN(band, rows - r), outputs - c, half);
                 }
         free(b);
     }
