@@ -42,8 +42,8 @@ def test_a_model_that_does_not_fit_is_never_loaded(tiny, monkeypatch):
 
 
 def test_the_memory_estimate_is_near_a_measured_peak():
-    smollm2 = Shape(134_515_008, layers=30, width=576, inner_width=1536, key_width=192, itemsize=4)
-    assert sum(memory_parts(Config(), smollm2, 100, "cpu").values()) / GIB == pytest.approx(3.8, rel=0.05)
+    smollm2 = Shape(134_515_008, layers=30, width=576, inner_width=1536, key_width=192, itemsize=2)
+    assert sum(memory_parts(Config(), smollm2, 230, "cpu").values()) / GIB == pytest.approx(3.6, rel=0.05)
 
 
 @pytest.mark.parametrize(("max_tokens", "code", "said"), [(600, 0, "Found no problem"), (1, 1, "PROBLEM (cut off)")])

@@ -10,6 +10,7 @@ from strop.run.settings import Config
 
 GIB = 2**30
 LIBRARY_BYTES = GIB // 2
+LOGIT_BYTES = GIB // 5
 TRAINING_PASSES = 3.5  # forward, a backward of twice its cost, and the logits, against a prompt's forward pass
 TOO_LONG_SECONDS = 30 * 86_400
 
@@ -43,7 +44,6 @@ def memory_parts(config: Config, shape: Shape, sequence_tokens: int, device: str
         (
             bool(rank) or shape.itemsize < 4,  # the trainer's, unless it computes with the float32 weights themselves
             shape.itemsize == 4 if rank else bool(rollout.max_staleness),  # the sampler's, merged or older
-            device == "cpu",  # the sampler's, laid out for its kernels
             config.objective.needs_reference and not rank,
         )
     )
@@ -52,13 +52,19 @@ def memory_parts(config: Config, shape: Shape, sequence_tokens: int, device: str
     itemsize = 4 if device == "cpu" else shape.itemsize  # of activations and the cache
     step_tokens = rollout.groups_per_step * rollout.group_size * sequence_tokens
     microbatch = min(max(trainer.microbatch_tokens(device, sequence_tokens)[0], sequence_tokens), step_tokens)
-    layer = 8 * shape.width + 3 * shape.inner_width
-    kept = shape.layers * shape.width + layer if trainer.recompute else shape.layers * layer
+    layer = (8 * shape.width + 3 * shape.inner_width) * itemsize
+    if device == "cpu" and not rank:  # the fused kernels keep less
+        layer = 4 * (3 * shape.width + 2 * shape.key_width) + shape.itemsize * (4 * shape.width + 2 * shape.inner_width)
+    kept = shape.layers * shape.width * itemsize + layer if trainer.recompute else shape.layers * layer
     cache = step_tokens * (rollout.max_staleness + 1) * shape.layers * 2 * shape.key_width * itemsize
+    activations = microbatch * kept + LOGIT_BYTES
+    packed = (device == "cpu") * shape.itemsize * shape.parameters  # the weights, laid out for the sampler's kernels
+    sampler = packed + min(cache, config.inference.cache_gib * GIB)
+    takes_turns = config.launch.mode == "inline" and not rollout.max_staleness  # with the trainer, in the same memory
     return {
         "weights and optimizer": weights,
-        "activations": microbatch * kept * itemsize,
-        "cache": min(cache, config.inference.cache_gib * GIB),
+        "activations": activations,
+        "cache": max(sampler - activations, 0) if takes_turns else sampler,
         "libraries": LIBRARY_BYTES,
     }
 
