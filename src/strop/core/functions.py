@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from strop.core.errors import UsageError, nearest
+from strop.core.paths import user_path
 
 
 def find_function(target: str, kind: str) -> Callable[..., Any]:
@@ -24,7 +25,7 @@ def find_function(target: str, kind: str) -> Callable[..., Any]:
 
 def _import_file(path: Path, kind: str) -> ModuleType:
     """Run a file as a module that can import its neighbours, as a script can."""
-    path = path.expanduser().resolve()
+    path = user_path(path).resolve()
     if not path.is_file():
         raise UsageError(f"The {kind} file {path} does not exist.")
     if str(path.parent) not in sys.path:

@@ -13,6 +13,7 @@ from strop.core.sampler import VersionSpan
 from strop.core.task import Task, jsonable
 from strop.core.trace import Failure, Node, Trace
 
+RUN_FORMAT = 1  # of a run directory
 TRACE_FORMAT = 1
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.model import decoder
 from strop.model.model import Model, context_tokens_of, eos_token_ids_of
 from strop.model.shards import fill, local
@@ -26,7 +27,7 @@ transformers.logging.disable_progress_bar()  # they would break into the run's o
 
 def locate(name: str, setting: str = "model") -> Path:
     """The folder that holds the model, downloaded first if `name` is a hub id."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if not folder.is_dir():
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise UsageError(f'{setting} = "{name}": there is no such folder.')

@@ -11,6 +11,7 @@ import tomli_w
 
 from strop.algorithms.settings import without_preset
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.core.settings import validate
 from strop.core.task import jsonable
 from strop.run.settings import Config
@@ -38,7 +39,7 @@ def from_arguments(arguments: Sequence[str]) -> dict[str, Any]:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        data = path.expanduser().read_bytes()
+        data = user_path(path).read_bytes()
         return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise UsageError(f"The configuration file {path} cannot be read: {error.strerror}.") from error

@@ -12,14 +12,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from strop.core.errors import UsageError
+from strop.core.records import RUN_FORMAT
 from strop.run.checkpoints import Checkpoints
 from strop.run.config import differences, read_file, resolve, stored, to_toml
 from strop.run.files import append_text, remove_drafts, write_text
 from strop.run.lease import leased
 from strop.run.settings import Config
 from strop.transport.storage import Location, StoredPath
-
-RUN_FORMAT = 1
 
 # A run may resume with other values of these. The rest decide what is learnt.
 CHANGEABLE = (

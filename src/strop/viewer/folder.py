@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-NEWEST_FORMAT = 1
 MAX_LINE_BYTES = 2**28
 
 _TRACE_FILE = re.compile(r"\w[\w .+-]*\.jsonl")

@@ -12,9 +12,10 @@ from typing import Any
 
 from strop.core.errors import UsageError
 from strop.core.paths import user_path
+from strop.core.records import RUN_FORMAT
 from strop.core.warnings import warnings_for
 from strop.transport.storage import is_url
-from strop.viewer.folder import NEWEST_FORMAT, RunFolder
+from strop.viewer.folder import RunFolder
 from strop.viewer.index import Index
 from strop.viewer.record import storable
 
@@ -109,7 +110,7 @@ def _is_run(path: Path) -> bool:
 
 def _is_newer(path: Path) -> bool:
     found = RunFolder(path).marker().get("format")
-    return isinstance(found, int) and found > NEWEST_FORMAT
+    return isinstance(found, int) and found > RUN_FORMAT
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

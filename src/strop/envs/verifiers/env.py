@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from strop.chat.chat import Chat
 from strop.core.errors import RolloutError, RunError, UsageError
+from strop.core.paths import user_path
 from strop.core.task import Task
 from strop.core.trace import Failure, Trace
 from strop.data.splits import Splits, hold_out
@@ -41,7 +42,7 @@ def load(
     python = _interpreter(python or sys.executable)
     name = id.rpartition("/")[2].removesuffix(".py")
     if id.endswith(".py"):
-        id = str(Path(id).expanduser().resolve())
+        id = str(user_path(id).resolve())
         if not Path(id).is_file():
             raise UsageError(f"The verifiers environment's file {id} does not exist.")
     worker = Worker(python, name)
@@ -134,7 +135,7 @@ def _held_out(tasks: Sequence[Task], count: int | None) -> Splits:
 
 
 def _interpreter(python: str) -> str:
-    path = Path(python).expanduser()
+    path = user_path(python)
     if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
         raise UsageError(
             f'There is no interpreter "{python}". Set python to the one in which verifiers is installed, '

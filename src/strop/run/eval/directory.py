@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.core.sampler import derive_seed
 from strop.run.config import differences, stored, to_toml
 from strop.run.directory import claim
@@ -30,7 +31,7 @@ def evaluation_directory(config: Config, labels: Iterable[str]) -> Iterator[Path
     if config.output_dir is None:
         path = Path("runs", NESTED, _folder_name(origin, "+".join(labels)))
     else:
-        path = Path(config.output_dir).expanduser()
+        path = user_path(config.output_dir)
         owner = _json(path / "run.json").get("command")
         if owner not in (None, "eval") or (owner and config.eval.traces and "traces" not in _json(path / ORIGIN)):
             log.info("%s holds the output of `strop %s`, which is left as it is.", path, owner)
@@ -69,7 +70,7 @@ def _origin(config: Config) -> dict[str, Any]:
     source = (
         {"inference": {"urls": sorted(config.inference.urls)}}
         if config.inference.urls
-        else {"dtype": config.dtype, "model_files": _fingerprint(Path(config.model).expanduser())}
+        else {"dtype": config.dtype, "model_files": _fingerprint(user_path(config.model))}
     )
     rollout = {key: values["rollout"][key] for key in ("max_tokens", "temperature", "top_p", "top_k", "min_p")}
     shared = {"format": ORIGIN_FORMAT, "model": config.model, "seed": config.seed, "env": envs, "rollout": rollout}
@@ -93,7 +94,7 @@ def _check_origin(path: Path, origin: dict[str, Any]) -> None:
 
 
 def _point_to_trained_model(config: Config, trained: Path) -> None:
-    if not config.eval.traces and trained.is_dir() and trained.resolve() != Path(config.model).expanduser().resolve():
+    if not config.eval.traces and trained.is_dir() and trained.resolve() != user_path(config.model).resolve():
         log.warning("This evaluates %s. For the model that was trained, add model=%s", config.model, trained)
 
 

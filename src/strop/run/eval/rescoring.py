@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from strop.core.errors import UsageError
+from strop.core.paths import user_path
 from strop.core.records import trace_line
 from strop.core.trace import Trace
 from strop.envs.env import Env, GroupEnv
@@ -24,7 +25,7 @@ log = logging.getLogger("strop")
 
 def trace_files(source: str) -> list[Path]:
     """The files that `eval.traces` names: itself, those in it, or those of the run that it holds."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     folder = path / "traces" if (path / "traces").is_dir() else path
     if not (files := [path] if path.is_file() else sorted(folder.glob("*.jsonl"))):
         raise UsageError(f'eval.traces = "{source}" has no traces. Give the output_dir of a run, or a file of traces.')

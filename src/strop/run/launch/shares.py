@@ -1,15 +1,13 @@
 """Share out one machine's cores and GPUs."""
 
-import math
 import os
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
+from strop.core.cores import usable_cores
 from strop.core.errors import UsageError
 from strop.run.launch.handover import wired
 from strop.run.settings import Config
@@ -59,13 +57,7 @@ def available_cores() -> int:
     """OMP_NUM_THREADS if the user set it, and else the physical cores that this process and its container may use."""
     if (wanted := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(wanted):
         return int(wanted)
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # without a limit, the quota is "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    return min(psutil.cpu_count(logical=False) or usable_cores(), usable_cores())
 
 
 def available_gpus() -> list[str]:

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from strop.core.errors import RunError, UsageError
+from strop.core.paths import user_path
 from strop.run.launch.child import Child, started
 from strop.run.launch.cluster.keeper import Facts
 from strop.run.launch.cluster.machine import Machine
@@ -86,7 +87,7 @@ def _probe(config: Config) -> Iterator[str | None]:
     with ExitStack() as stack:
         if "://" not in output_dir:
             with suppress(OSError):  # the orchestrator will say what is wrong with it
-                path = Path(output_dir).expanduser().absolute()
+                path = user_path(output_dir).absolute()
                 folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
                 name = stack.enter_context(tempfile.NamedTemporaryFile(prefix=".strop-", dir=folder)).name
         yield name
