@@ -135,8 +135,8 @@ def test_overlapping_calls_become_siblings_under_one_prompt():
     chat, sampler = chat_with(tokenizer_for("smollm2"), [f"{n}{END}" for n in range(8)])
 
     async def agent():
-        turn = await chat.complete([HI])
-        await chat.complete([HI, turn.reply.message, MORE])
+        reply = await chat.complete([HI])
+        await chat.complete([HI, reply.message, MORE])
 
     async def agents():
         await asyncio.gather(*(agent() for _ in range(4)))

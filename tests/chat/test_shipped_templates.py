@@ -75,7 +75,7 @@ def test_three_turns_with_parallel_calls_are_token_exact_and_read_as_the_templat
         text, message = model_turn(tokenizer, history, {"role": "assistant", "content": "", **message})
         sampler.replies = iter([text])
         leaves = len(chat.trace.branches)
-        reply = asyncio.run(chat.complete(sent, TOOLS)).reply
+        reply = asyncio.run(chat.complete(sent, TOOLS))
 
         assert tokenizer.decode(sampler.prompts[-1]) == render(tokenizer, history, add_generation_prompt=True)
         if number:

@@ -23,7 +23,7 @@ def prompts_of(tokenizer, replies):
     async def play():
         sent = [QUESTION]
         for number in range(len(replies)):
-            message = (await chat.complete(sent, TOOLS)).reply.message
+            message = (await chat.complete(sent, TOOLS)).message
             result = {"role": "tool", "name": "weather", "content": f"Dry {number}"}
             results = [{**result, "tool_call_id": call["id"]} for call in message.tool_calls]
             sent += [message, *(results or [{"role": "user", "content": f"And on day {number}?"}])]

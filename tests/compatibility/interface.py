@@ -10,7 +10,6 @@ import typer
 import strop
 from scripts.settings_page import rows, tables
 from strop.algorithms.settings import ADVANTAGES, LOSSES, PRESETS
-from strop.chat.chat import Answer
 from strop.chat.reply import Reply
 from strop.cli.main import app
 from strop.core.trace import Branch, Failure, Node
@@ -28,7 +27,7 @@ from strop.viewer.runs import Runs
 from tests.compatibility.release import RELEASES
 
 LISTING = Path(__file__).with_name("interface.txt")
-RETURNED = (Node, Branch, Failure, Answer, Reply, RunResult, Submitted, EvalResult)  # handed to users, not imported
+RETURNED = (Node, Branch, Failure, Reply, RunResult, Submitted, EvalResult)  # handed to users, not imported
 
 
 def names():

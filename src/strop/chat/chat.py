@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, SupportsFloat
 
@@ -34,13 +34,6 @@ class Tools(Protocol):
 
 # Serves a chat over HTTP for as long as the context is open, and gives its base URL.
 Host = Callable[["Chat"], AbstractAsyncContextManager[str]]
-
-
-@dataclass(frozen=True)
-class Answer:
-    """As much of a `Turn` as an environment is shown."""
-
-    reply: Reply
 
 
 class Chat:
@@ -75,12 +68,12 @@ class Chat:
             self._check_turns()  # before tools act on calls whose results nobody would read
             messages += [message, *await self._tools.answer(message, self.trace)]
 
-    async def complete(self, messages: Sequence[Mapping[str, Any]], tools: ToolSchemas | None = None) -> Answer:
+    async def complete(self, messages: Sequence[Mapping[str, Any]], tools: ToolSchemas | None = None) -> Reply:
         """Sample one reply to a whole history, and run no tool. Calls may overlap.
 
         The model's earlier replies keep their sampled ids, and the trace forks where the history differs.
         """
-        return Answer((await take_turn(self, messages, tools)).reply)
+        return (await take_turn(self, messages, tools)).reply
 
     def base_url(self) -> AbstractAsyncContextManager[str]:
         """`async with chat.base_url() as url:` gives this rollout an OpenAI-compatible API of its own, on loopback.
