@@ -77,7 +77,7 @@ class Block:
 
 
 def attention_dtype(value: Tensor) -> torch.dtype:
-    """On a CPU, attention in bfloat16 is slower than in float32."""
+    """On a CPU, torch's attention in bfloat16 is slower than in float32."""
     return torch.float32 if value.is_cpu else value.dtype
 
 
