@@ -1,5 +1,4 @@
 import asyncio
-import selectors
 
 import pytest
 
@@ -8,18 +7,9 @@ from strop.core.trace import Group
 from strop.orchestrator.rollouts import Rollouts
 from strop.orchestrator.schedule import Schedule
 from strop.orchestrator.settings import RolloutSettings
+from tests.orchestrator.clock import VirtualTime
 
 STEPS, GROUPS = 12, 4
-
-
-class VirtualTime(selectors.DefaultSelector):
-    """Jumps to the loop's next timer, in place of waiting for it."""
-
-    now = 0.0
-
-    def select(self, timeout=None):
-        self.now += timeout
-        return []
 
 
 def simulate(seconds, staleness):
@@ -52,10 +42,7 @@ def simulate(seconds, staleness):
         return dropped
 
     clock, waits, trained = VirtualTime(), [], []
-    loop = asyncio.SelectorEventLoop(clock)
-    loop.time = lambda: clock.now
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return waits, trained, runner.run(train())
+    return waits, trained, clock.run(train())
 
 
 @pytest.mark.parametrize(("staleness", "wait"), [(0, 1), (1, 0), (2, 0)])

@@ -14,6 +14,7 @@ from strop.core.trace import Group, Trace, node_of
 from strop.orchestrator.rollouts import Rollouts
 from strop.orchestrator.schedule import Schedule
 from strop.orchestrator.settings import RolloutSettings
+from tests.orchestrator.clock import VirtualTime
 from tests.run.runs import outcome, small_run, traces
 
 TOKENS = 3
@@ -30,8 +31,7 @@ class Player:
     async def group(self, name, env, task, size, seed):
         chance, version = random.Random(seed), self.version
         self.seeds.append(seed)
-        for _ in range(chance.randrange(5)):
-            await asyncio.sleep(0)
+        await asyncio.sleep(1 + chance.randrange(5) / 10)  # out of order, and never a straggler
         rewards = [self.pay(chance.random() < task.answer, chance) for _ in range(size)]
         return Group(name, [Trace(task, [REPLY], reward=reward, info={"version": version}) for reward in rewards])
 
@@ -54,7 +54,7 @@ def play(envs, steps, *, weights=None, pay=lambda solved, chance: float(solved),
         await rollouts.close()
         return taken, player.seeds, json.dumps(rollouts.state())
 
-    return asyncio.run(run())
+    return VirtualTime().run(run())
 
 
 def groups_in(steps):
