@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -84,6 +85,10 @@ class Job:
         assert saved_steps(self.run)[-1] == step, self.log
         return step
 
+    def skip_the_wait(self):
+        time.sleep(1)  # Slurm refuses a start in the second in which it revoked the job's credential
+        self._slurm("scontrol", "update", f"JobId={self.id}", "StartTime=now")
+
 
 @pytest.fixture(scope="module")
 def slurm():
@@ -147,7 +152,7 @@ def test_a_job_on_one_node_resumes_after_each_requeue_and_not_after_a_cancellati
     for command in (["scontrol", "requeue"], ["scancel", "--batch", "--signal=USR1"]):
         slurm(*command, job.id)
         step = job.is_requeued_with_every_step_saved()
-        slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+        job.skip_the_wait()
         job.train(3)
         assert f"Resuming from step {step}." in job.log
 
@@ -167,7 +172,7 @@ def test_a_job_on_two_nodes_saves_when_it_is_pre_empted_and_then_completes(slurm
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--chdir=/", "--wrap=true")
     step = job.is_requeued_with_every_step_saved()
     assert f"is pre-empted. Requeuing it at step {step}." in job.log
-    slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+    job.skip_the_wait()
     job.reaches("COMPLETED")
 
     assert f"Resuming from step {step}." in job.log and "The model is in runs/letters/model" in job.log
