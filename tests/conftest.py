@@ -39,6 +39,14 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """`tiny_vision(family)` is the folder of a tiny random vision model with its processor."""
+    from tests.tiny_vision import save_tiny_vision
+
+    return cache(lambda family="idefics3": save_tiny_vision(tmp_path_factory.mktemp(family), family))
+
+
 @pytest.fixture
 def no_kernels(monkeypatch):
     """Run the PyTorch references in place of the compiled kernels."""

@@ -18,7 +18,7 @@ from strop.algorithms.subsampling import subsample
 from strop.core.batch import Batch, Sample
 from strop.core.errors import StropError, UsageError, describe
 from strop.core.functions import find_function
-from strop.core.trace import Group, Trace, allowed_tokens, kept_tokens, routing_of
+from strop.core.trace import Group, Trace, allowed_tokens, images_of, kept_tokens, routing_of
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ def _samples(rollout: _Rollout, settings: ObjectiveSettings) -> Iterator[Sample]
                 sets = list(compress(sets, branch.trained_mask[branch.sampled_mask]))
                 counts = np.array(list(map(len, sets)), dtype=np.int32)
                 sample = replace(sample, kept_ids=np.concatenate(sets, dtype=np.int32), kept_counts=counts)
-            yield replace(sample, routing=routing_of(branch), allowed=allowed_tokens(branch))
+            yield replace(sample, routing=routing_of(branch), allowed=allowed_tokens(branch), images=images_of(branch))
 
 
 def custom_advantage(name: str) -> Callable[[Sequence[Trace]], Array]:

@@ -14,7 +14,7 @@ from strop.chat.reply import DEFAULT_PARSING, ParseOptions, Reply
 from strop.chat.template import Variables
 from strop.chat.turn import Context, Turn
 from strop.core.errors import NoGrammars, PromptTooLong, RewardError, RolloutError, UsageError
-from strop.core.message import Message, Prompt, as_messages
+from strop.core.message import Message, Prompt, as_messages, with_data_urls
 from strop.core.sampler import SamplingParams, derive_seed
 from strop.core.task import Task, label_of
 from strop.core.trace import Trace, mark_out_of_turns
@@ -98,7 +98,7 @@ class Chat:
         If the last message is the assistant's, it is a prefill: the model continues it, and the reply includes it.
         """
         try:
-            messages = [*self._messages, *as_messages(prompt)]
+            messages = [*self._messages, *map(with_data_urls, as_messages(prompt))]
         except UsageError as error:
             await self._fail(error, self._failures.total)
         while True:
@@ -114,6 +114,10 @@ class Chat:
 
         The model's earlier replies keep their sampled token ids, and the trace forks where the history differs.
         """
+        try:
+            messages = list(map(with_data_urls, messages)) if isinstance(messages, list | tuple) else messages
+        except UsageError as error:
+            await self._fail(error, self._failures.total)
         return (await take_turn(self, messages, tools)).reply
 
     def base_url(self) -> AbstractAsyncContextManager[str]:
@@ -195,7 +199,8 @@ class Chat:
         return messages[:-1], last
 
     def _in_task(self, message: Message) -> bool:
-        return any((own.role, own.content) == (message.role, message.content) for own in self.trace.task.messages)
+        prompt = as_messages(self.trace.task.prompt)
+        return any((own.role, own.content) == (message.role, message.content) for own in prompt)
 
     @property
     def _has_turns(self) -> bool:
@@ -236,6 +241,7 @@ async def take_turn(
     seed, because the trainer must be able to compute the same log-probabilities.
     Its `structure` is the exception, because the sampler reports what that allowed. The start of a forced call may be
     prefilled, and a prefill is not trained on.
+    Images must be data URLs.
     With `continue_final` false, a final assistant message is a prefill only if it comes from the task.
     """
     if chat._abandoned:

@@ -9,7 +9,7 @@ from strop.chat.formats import ToolSchemas
 from strop.chat.reply import common_prefix, split_reasoning
 from strop.chat.template import PLACEHOLDER, RENDERED, Template, Variables, reasoning_field
 from strop.core.errors import UsageError
-from strop.core.message import Message, as_messages
+from strop.core.message import Message, as_messages, image_parts
 
 _ENABLE_THINKING = {"enable_thinking": True, "thinking": True}  # templates use either name
 _UNFINISHED_TAG = re.compile(r"[<\[][^>\]\s]*$")
@@ -87,7 +87,9 @@ def split_rendered(template: Template, message: Message) -> tuple[Message, str] 
     """If a user message is a prompt that this template rendered, return it marked `RENDERED`, and its prefill."""
     text, (head, user_start, user_end, gen_prompt) = message.content, _user_frame(template)
     starts = (*template.codec.controls.values(), head.lstrip()[:7] or PLACEHOLDER)
-    if message.role != "user" or RENDERED in message or not gen_prompt.strip() or not text.lstrip().startswith(starts):
+    if message.role != "user" or RENDERED in message or image_parts([message]):
+        return None
+    if not gen_prompt.strip() or not text.lstrip().startswith(starts):
         return None
     opening, closing = map(re.escape, template.format.reasoning_tags)
     # The generation prompt, without any reasoning tags at its end.
@@ -149,7 +151,9 @@ def _render_reply(
         return whole[len(prompt) :]
     # The template rewrote the history, or gives a finished turn another header. Compare only what follows the history.
     anchor = PLACEHOLDER[::-1]  # the message may contain the placeholder itself
-    history = [*history[:-1], Message(history[-1], content=history[-1].content + anchor)]
+    last = history[-1]
+    content = [*last["content"], {"type": "text", "text": anchor}] if image_parts([last]) else last.content + anchor
+    history = [*history[:-1], Message(last, content=content)]
     head, rest = (
         text.rpartition(anchor)[2] for text in (render(history), render([*history, message], generation_prompt=False))
     )

@@ -6,15 +6,18 @@ import secrets
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib.resources import files
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from strop.chat.codec import Codec
 from strop.chat.formats import FORMATS, HERMES, THINK, Call, Format, ToolSchemas, arguments_of
+from strop.chat.images import expand_markers, images_in, locate_images
 from strop.chat.reply import DEFAULT_PARSING, ParseOptions, Reply, common_prefix, parse_reply, split_reasoning
 from strop.core.errors import UsageError
-from strop.core.message import Message
+from strop.core.images import ImageSpan, Processor, is_image_part
+from strop.core.message import Message, image_parts
 from strop.core.sampler import Completion, VersionSpan
 
 if TYPE_CHECKING:
@@ -35,23 +38,38 @@ class Template:
     """Converts messages to token ids, and sampled ids to a reply. It is stateless, so all rollouts share one.
 
     `variables`, such as `enable_thinking`, go to the chat template. If the template ignores tools, the tokenizer gets
-    an extended template, which is then saved with the model.
+    an extended template, which is then saved with the model. Only a model with a `processor` can be shown images.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", variables: Variables | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        variables: Variables | None = None,
+        processor: Processor | None = None,
+    ) -> None:
+        self.tokenizer, self._processor = tokenizer, processor
         self.codec = Codec(tokenizer)
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._has_stock_rendering = tokenizer.apply_chat_template.__module__ == "transformers.tokenization_utils_base"
         self._variables = self._checked(variables)
         self._traits = TemplateTraits()
         if tokenizer.chat_template:
+            add_string_support(tokenizer)
             add_tool_support(tokenizer)
             self._traits = probe_traits(tokenizer)
         self._without_tools = without_tool_support(tokenizer)
         self.format = self._traits.format or HERMES
         self._last_prompt = "", ""
         self._tail_text = lru_cache(maxsize=1024)(self.codec.decode)
+
+    @property
+    def processor(self) -> Processor:
+        if self._processor is None:
+            raise UsageError(
+                "A message has an image, and strop can give this model only text. Use one of the vision models that "
+                "docs/guides/images.md lists."
+            )
+        return self._processor
 
     @property
     def has_reasoning(self) -> bool:
@@ -66,6 +84,12 @@ class Template:
     ) -> list[int]:
         """The token ids of a conversation, ending with the generation prompt."""
         return self.codec.encode(self.render(messages, tools, variables))
+
+    def image_spans(
+        self, messages: Sequence[Mapping[str, Any]], token_ids: Sequence[int], start: int = 0
+    ) -> tuple[ImageSpan, ...]:
+        """Where the images of these messages are, among the token ids from `start` on."""
+        return locate_images(images, token_ids, self.processor, start) if (images := images_in(messages)) else ()
 
     def parse(
         self,
@@ -171,12 +195,29 @@ class Template:
                 "Use a model in a format that docs/reference/models.md lists, or leave the tools out."
             )
         variables = self._variables | self._checked(variables)
+        if not (images := images_in(messages)):
+            return self._apply(messages, tools, variables, generation_prompt)
+        processor = self.processor
+        return expand_markers(self._apply(messages, tools, variables, generation_prompt), images, processor)
+
+    def _apply(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: ToolSchemas | None,
+        variables: Variables,
+        generation_prompt: bool,
+    ) -> str:
         try:
             if not self.tokenizer.chat_template:  # a base model continues plain text
-                return self.codec.marked("\n\n".join(Message(message).content for message in messages))
+                return "\n\n".join(self._inline(Message(message)) for message in messages)
             normal = [self._normalize(Message(message)) for message in messages]
             has_tools = tools or any("tool_calls" in each or each.get("role") == "tool" for each in normal)
             source = None if has_tools else self._without_tools  # the same text, in half the time
+            for index, each in enumerate(normal):
+                # `tools.jinja` can join only text, and so can most templates in a tool's result.
+                is_joined = each.get("role") == "tool" or (index == 0 and tools and self._without_tools)
+                if isinstance(each["content"], list) and (is_joined or not self._image_text[1]):
+                    each["content"] = self._inline(Message(messages[index]))
             variables = self.codec.marked(variables) | {"add_generation_prompt": generation_prompt}
             if not tools and self._is_plain(normal, variables):
                 return self._render_plain(source, normal, variables)
@@ -225,14 +266,44 @@ class Template:
         if len(message) == 2 and role and isinstance(content, str):  # most messages
             normal = {"role": self.codec.marked(role), "content": self.codec.marked(content)}
             return normal | self._reasoning_and_content(message) if role == "assistant" else normal
-        if isinstance(parts := message.get("content"), list) and not all("text" in part for part in parts):
-            raise ValueError("a message has a part that is not text.")
+        if isinstance(content, list) and not all("text" in part or is_image_part(part) for part in content):
+            raise ValueError("a message has a part that is neither text nor an image.")
         normal = {key: value for key, value in message.items() if value and key not in REASONING_KEYS}
         normal["content"] = message.content
+        if image_parts([message]):
+            if role == "assistant":
+                raise ValueError("a message of the assistant has an image.")
+            normal["content"] = [
+                {"type": "image"} if is_image_part(part) else {"type": "text", "text": part["text"]}
+                for part in message["content"]
+            ]
         if message.tool_calls:
             normal["tool_calls"] = [self._normalize_call(call) for call in message.tool_calls]
         normal = self.codec.marked(normal)
         return normal | self._reasoning_and_content(message) if message.role == "assistant" else normal
+
+    def _inline(self, message: Message) -> str:
+        """The content as marked text, with the template's text for each image."""
+        if not image_parts([message]):
+            return self.codec.marked(message.content)
+        # Text is marked after it is joined, or two parts could spell a control token.
+        runs = groupby(message["content"], is_image_part)
+        return "".join(
+            self._image_text[0] * len(list(parts))
+            if are_images
+            else self.codec.marked(Message(content=list(parts)).content)
+            for are_images, parts in runs
+        )
+
+    @cached_property
+    def _image_text(self) -> tuple[str, bool]:
+        """What the template writes for an image part, and whether it reads such parts at all."""
+        parts = [{"type": "text", "text": PLACEHOLDER}, {"type": "image"}, {"type": "text", "text": PLACEHOLDER}]
+        for source in (self._without_tools, self.processor.chat_template):
+            text = _probe(self.tokenizer, [{"role": "user", "content": parts}], chat_template=source)
+            if self.processor.marker in (between := "".join(text.split(PLACEHOLDER)[1:2])):
+                return between, source is self._without_tools
+        return self.processor.marker, False
 
     def _normalize_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -292,6 +363,7 @@ def reasoning_field(message: Mapping[str, Any]) -> str:
 
 
 _PREAMBLE = files("strop.chat").joinpath("tools.jinja").read_text(encoding="utf-8")
+_STRINGS_AS_PARTS = files("strop.chat").joinpath("parts.jinja").read_text(encoding="utf-8")
 _ARGUMENTS = {"probe_key": "probe_value"}
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "probe_use", "parameters": _PARAMETERS}}]
@@ -329,6 +401,14 @@ def probe_traits(tokenizer: "PreTrainedTokenizerBase") -> TemplateTraits:
             if fmt.split_calls(turn, _TOOLS)[1] == [Call("probe", json.dumps(_ARGUMENTS))]:
                 return TemplateTraits(fmt, as_text, reasoning_key)
     return TemplateTraits(reasoning_key=reasoning_key)
+
+
+def add_string_support(tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Some vision models' templates read only lists of parts, and drop a string silently. Prepend `parts.jinja`."""
+    if "probe_question" not in _probe(tokenizer, [_QUESTION]):
+        source = _STRINGS_AS_PARTS + tokenizer.get_chat_template()
+        if "probe_question" in _probe(tokenizer, [_QUESTION], chat_template=source):
+            tokenizer.chat_template = source
 
 
 def add_tool_support(tokenizer: "PreTrainedTokenizerBase") -> None:

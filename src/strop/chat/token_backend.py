@@ -16,7 +16,8 @@ from strop.chat.reply import split_reasoning
 from strop.chat.template import Template, Variables, reasoning_field
 from strop.chat.turn import Context, History, Turn, build_context
 from strop.core.errors import UsageError
-from strop.core.message import Message, as_messages
+from strop.core.images import source_of
+from strop.core.message import Message, as_messages, image_parts
 from strop.core.sampler import Sampler
 from strop.core.task import Task
 from strop.core.trace import Trace, add_node, graft, node_of
@@ -53,6 +54,8 @@ class TokenBackend:
             params = replace(params, routing_start=max(len(prompt_ids) - len(context.added.token_ids) - 1, 0))
         if params.structure:
             params = replace(params, structure=replace(params.structure, prefix_length=context.prefix_length))
+        if context.images:
+            params = replace(params, images=context.images)
         sampled = await self._sampler.sample(prompt_ids, params)
         parse = partial(self._template.parse_completion, prompt_ids, context.prefix_length, sampled, request.tools)
         completion, reply = parse(parsing, request.call_seed)
@@ -62,7 +65,8 @@ class TokenBackend:
     def record(self, trace: Trace, turn: Turn) -> None:
         added, follows = turn.context.added, turn.context.follows
         parent = graft(trace, added.messages, added.token_ids, self._nodes[follows.number] if follows else None)
-        self._nodes[turn.number] = add_node(trace, node_of(parent, turn.reply.message, sampled=turn.completion))
+        node = node_of(parent, turn.reply.message, sampled=turn.completion, images=turn.context.images)
+        self._nodes[turn.number] = add_node(trace, node)
         self._matcher.remember(turn)
 
 
@@ -143,7 +147,7 @@ def _copied(history: Sequence[Mapping[str, Any]]) -> list[Message]:
 def _match_key(message: Message) -> Hashable:
     try:
         if message.role != "assistant":
-            return message.role, message.content
+            return message.role, message.content, *(str(source_of(part)) for part in image_parts([message]))
         return split_reasoning(message.content)[1].strip(), tuple(_call_key(call) for call in message.tool_calls)
     except (AttributeError, KeyError, TypeError):
         raise UsageError(f"This message is not in OpenAI's format: {message!r:.200}.") from None

@@ -11,9 +11,11 @@ from typing import NamedTuple, Self
 
 from strop.chat.codec import Codec
 from strop.chat.formats import ToolSchemas
+from strop.chat.images import check_image_count
 from strop.chat.reply import Reply, parse_reply, split_reasoning
 from strop.chat.template import Template, Variables
 from strop.core.errors import UsageError
+from strop.core.images import ImageSpan
 from strop.core.message import Message
 from strop.core.sampler import Completion
 
@@ -68,6 +70,7 @@ class Context:
     """The model's input for one turn: the turn that it `follows`, if any, and what was `added` after that turn.
 
     The last `prefix_length` token ids are a prefill or the start of a forced tool call, and are not in the text.
+    `images` are those of the whole input.
     """
 
     added: RenderedHistory
@@ -75,6 +78,7 @@ class Context:
     prefix_length: int = 0
     follows: "Turn | None" = None
     renderer: IncrementalRenderer | None = None
+    images: tuple[ImageSpan, ...] = ()
 
     @cached_property
     def whole(self) -> RenderedHistory:
@@ -153,13 +157,16 @@ def build_context(
     messages, turns, latest = history
     text, renderer = _render(template, history, tools, variables)
     kept = array("i")
-    rest, follows = text, None
+    rest, follows, known, images = text, None, 0, tuple[ImageSpan, ...]()
     for index in sorted(turns, reverse=True):
         if (after := _text_after(turn := turns[index], text, template)) is not None:
             kept, rest = turn.context.whole.token_ids + array("i", turn.completion.token_ids), after
-            follows = latest if turn is latest else None
+            follows, known, images = latest if turn is latest else None, index, turn.context.images
             break
+    start = len(kept)  # the model may have sampled a placeholder token before here
     _extend(kept, rest, turns, template.codec)
+    images += template.image_spans(messages[known:], kept, start)
+    check_image_count(len(images))
     kept.extend(prefix_ids)
     added = whole = RenderedHistory(messages, turns, text, kept)
     if follows:
@@ -167,7 +174,7 @@ def build_context(
         index, count = len(before.messages), len(before.token_ids) + len(follows.completion.token_ids)
         added = RenderedHistory(messages[index + 1 :], {index: follows}, text[len(before.text) :], kept[count:])
         del follows.context.whole  # caching it for every turn would take memory quadratic in the number of turns
-    context = Context(added, tools, len(prefix_ids), follows, renderer)
+    context = Context(added, tools, len(prefix_ids), follows, renderer, images)
     context.whole = whole  # fill the cache
     return context
 

@@ -33,7 +33,7 @@ from strop.launch.roles import Topology
 from strop.model import lora
 from strop.model.device import choose_device, compute, compute_dtype, device_memory, keep_freed_memory, rank_device
 from strop.model.hub import locate
-from strop.model.loading import load_model, load_tokenizer, read_limits
+from strop.model.loading import load_model, load_processor, load_tokenizer, read_limits
 from strop.model.lora import without_adapter
 from strop.model.model import Model
 from strop.model.shape import read_shape
@@ -149,7 +149,9 @@ async def open_runner(config: Config, sampler: Sampler, template: Template) -> A
 
 
 def load_template(config: Config) -> Template:
-    return Template(load_tokenizer(locate(config.model)), config.rollout.chat_template_kwargs)
+    folder = locate(config.model)
+    tokenizer = load_tokenizer(folder)
+    return Template(tokenizer, config.rollout.chat_template_kwargs, load_processor(folder, config.processor_kwargs))
 
 
 def prompt_tokens(template: Template, env: Env, task: Task) -> int:
@@ -184,7 +186,8 @@ def load_engine(
     if not settings.cache_gib:
         size = sampler_cache_gib(read_shape(folder), device_memory(device, dtype), quantize, shares_gpu)
         settings = settings.model_copy(update={"cache_gib": size})
-    _log_implementation(model := load_model(folder, device, dtype, quantize=quantize))
+    model = load_model(folder, device, dtype, quantize=quantize, processor_kwargs=config.processor_kwargs)
+    _log_implementation(model)
     return Engine(model, tokenizer, settings)
 
 
@@ -204,7 +207,9 @@ def build_trainer(config: Config, local_rank: int | None = None, memory: MemoryM
     frozen = {"teacher": _teacher(config, device, dtype, shard)} if config.objective.teacher else {}
     _log_implementation(model := _policy(config, device, dtype, shard))
     if config.objective.needs_reference:
-        frozen["reference"] = LocalFrozenModel(model if model.lora else _frozen(config.model, device, dtype, shard))
+        reference = model if model.lora else _frozen(config, config.model, device, dtype, shard)
+        reference.vision = model.vision
+        frozen["reference"] = LocalFrozenModel(reference)
     gradient = Gradient(model, objective.loss, config.objective.needs_entropy, memory.chunk_logits)
     optimizer = Optimizer(model, dtype, config.optimizer, bool(settings.offload_optimizer))
     # With LoRA, the temporaries of each step would fragment the heap further.
@@ -218,7 +223,7 @@ def build_adapter_trainer(
     """As `build_trainer`, for `strop tinker`."""
     device, dtype, shard = _placement(config, local_rank)
     memory = memory or MemoryModel.of(config, device, None, is_sft=False, has_sampler=False).fitted()
-    _log_implementation(model := _frozen(config.model, device, dtype, shard, config.lora.quantize))
+    _log_implementation(model := _frozen(config, config.model, device, dtype, shard, config.lora.quantize))
     return AdapterTrainer(model, dtype, memory.config.trainer, memory.chunk_logits, device.type == "cpu")
 
 
@@ -252,7 +257,10 @@ def _policy(config: Config, device: torch.device, dtype: torch.dtype, shard: Sha
         shard and prepare,
         frozen=frozen,
         quantize=config.lora.quantize,
+        processor_kwargs=config.processor_kwargs,
     )
+    if model.vision:
+        model.vision.dtype = dtype  # the tower has no master weights
     if not shard:
         prepare(model)
     lora.initialise(model, config.seed)
@@ -270,17 +278,22 @@ def _teacher(config: Config, device: torch.device, dtype: torch.dtype, shard: Sh
             f'The teacher "{name}" has another tokenizer than "{config.model}", so it cannot score that model\'s '
             "tokens. Choose a teacher of the same family."
         )
-    return LocalFrozenModel(_frozen(name, device, dtype, shard))
+    return LocalFrozenModel(_frozen(config, name, device, dtype, shard))
 
 
-def _frozen(name: str, device: torch.device, dtype: torch.dtype, shard: Shard, quantize: str | None = None) -> Model:
-    return load_model(locate(name), device, dtype, shard, frozen=True, quantize=quantize).requires_grad_(False)
+def _frozen(
+    config: Config, name: str, device: torch.device, dtype: torch.dtype, shard: Shard, quantize: str | None = None
+) -> Model:
+    folder, options = locate(name), config.processor_kwargs
+    model = load_model(folder, device, dtype, shard, frozen=True, quantize=quantize, processor_kwargs=options)
+    return model.requires_grad_(False)
 
 
 def load_service(config: Config, shares_gpu: bool = False) -> "Service":
     """What `strop inference` serves."""
     from strop.server.service import Service  # a training run needs no web framework
 
-    template = Template(load_tokenizer(locate(config.model)))
+    folder = locate(config.model)
+    template = Template(load_tokenizer(folder), processor=load_processor(folder, config.processor_kwargs))
     engine = load_engine(config, template.tokenizer, config.lora.quantize, shares_gpu)
     return Service(config.model, engine, template, config.server.max_requests, config.launch.freeze_seconds)

@@ -46,6 +46,8 @@ class Config(Settings):
     """By default a GPU, if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute dtype: by default bfloat16 where the hardware supports it. Master weights stay in float32."""
+    processor_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    """Options for a vision model's image processor, such as `do_image_splitting = false`."""
     env: list[EnvSettings] = []  # noqa: RUF012 (pydantic copies it)
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()

@@ -25,7 +25,7 @@ from strop.run.directory import RunDirectory
 from strop.run.result import Submitted, read_result
 from strop.storage.paths import located
 
-SHARED_WITH_TRAINER = ("model", "steps", "dtype", "objective", "optimizer", "lora")
+SHARED_WITH_TRAINER = ("model", "steps", "dtype", "processor_kwargs", "objective", "optimizer", "lora")
 CLUSTERS: dict[str, Cluster] = {"ray": on_ray, "slurm": slurm.on_slurm}
 
 

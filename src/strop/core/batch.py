@@ -1,12 +1,13 @@
 """The trainer's interface and its data. The trainer knows nothing of rewards, groups or environments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strop.core.images import ImageSpan
 from strop.core.masks import Masks
 from strop.core.sampler import Routing
 
@@ -40,6 +41,7 @@ class Sample:
     """If a grammar constrained any of the trained tokens, what it allowed for each of them."""
     targets: NDArray[np.int32] | None = None
     """The tokens to predict at `trained`, if not those that are there. `trained` may then repeat an index."""
+    images: Sequence[ImageSpan] = ()
 
 
 @dataclass(frozen=True)

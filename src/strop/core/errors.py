@@ -19,6 +19,10 @@ class NoGrammars(UsageError):
     """The sampler cannot constrain a reply with a grammar."""
 
 
+class InvalidImage(UsageError):
+    """An image is missing, damaged or too large."""
+
+
 class RunError(StropError):
     """The run cannot go on. The command line exits 1."""
 

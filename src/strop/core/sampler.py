@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from strop.core.images import ImageSpan
 from strop.core.masks import Masks
 
 FinishReason = Literal["stop", "length"]
@@ -59,6 +60,8 @@ class SamplingParams:
     routing_start: int | None = None
     """Also return a mixture's routing from this position of the prompt on, so that the trainer can replay it."""
     structure: Structure | None = None
+    images: tuple[ImageSpan, ...] = ()
+    """The images in the prompt, in order."""
 
 
 class Ranked(NamedTuple):

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from strop.core.message import Message, Prompt, as_messages
+from strop.core.errors import InvalidImage
+from strop.core.images import digest_of, is_pil
+from strop.core.message import Message, Prompt, as_messages, with_data_urls, with_digests
 
 MAX_DEPTH = 50  # of a stored value
 
@@ -26,18 +28,26 @@ class Task:
     source: str = field(default="", compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.prompt, str):
-            as_messages(self.prompt)  # a malformed prompt is reported where it is made
+        try:
+            stored_prompt(self)  # a malformed prompt or a broken image is reported where the task is made
+        except InvalidImage as error:
+            raise InvalidImage(f"{self.source}: {error}" if self.source else str(error)) from None
 
     @property
     def messages(self) -> list[Message]:
-        return as_messages(self.prompt)
+        """The prompt in OpenAI's layout, so with any image as a data URL."""
+        return list(map(with_data_urls, as_messages(self.prompt)))
 
     @property
     def id(self) -> str:
         """A digest of the content, so it is the same in every run and for any order of the tasks."""
-        content = to_json([self.prompt, self.answer, self.info])
+        content = to_json([stored_prompt(self), self.answer, self.info])
         return hashlib.blake2b(content.encode(), digest_size=8).hexdigest()
+
+
+def stored_prompt(task: Task) -> Prompt:
+    """The prompt with a digest in place of each image."""
+    return task.prompt if isinstance(task.prompt, str) else list(map(with_digests, as_messages(task.prompt)))
 
 
 def label_of(task: Task) -> str:
@@ -103,6 +113,8 @@ def _plain(value: Any, ancestors: tuple[int, ...]) -> Any:
 
 def jsonable(value: Any) -> Any:
     """The `default` for `json.dumps`. Its result is the same in every process, so it has no memory address."""
+    if is_pil(value):
+        return {"type": "image", "digest": digest_of(value)}
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, set | frozenset):

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strop.core.errors import RolloutError
+from strop.core.images import ImageSpan
 from strop.core.masks import UNCONSTRAINED, Masks, deduplicated, expanded
 from strop.core.message import Message
 from strop.core.sampler import Completion, Routing, VersionSpan
@@ -37,6 +38,7 @@ class Node:
     _kept: Sequence[Sequence[int]] = field(default=(), repr=False)  # see `kept_tokens`; it is not stored
     _routing: Routing | None = field(default=None, repr=False)  # as in `Completion`; it is not stored either
     _allowed: Masks = field(default_factory=list, repr=False)  # likewise
+    _images: Sequence[ImageSpan] = field(default=(), repr=False)  # likewise: those of a sampled node's whole prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,8 +144,14 @@ class Group:
         return math.dist(shifted, [sum(shifted) / len(shifted)] * len(shifted)) / math.sqrt(len(shifted))
 
 
-def node_of(parent: int | None, message: Message, given: Sequence[int] = (), sampled: Completion | None = None) -> Node:
-    """A node of the tokens that the model was given, followed by those that it sampled."""
+def node_of(
+    parent: int | None,
+    message: Message,
+    given: Sequence[int] = (),
+    sampled: Completion | None = None,
+    images: Sequence[ImageSpan] = (),
+) -> Node:
+    """A node of the tokens that the model was given, followed by those that it sampled after seeing `images`."""
     token_ids = np.array([*given, *sampled.token_ids] if sampled else given, dtype=np.int32)
     mask, logprobs = np.zeros(len(token_ids), dtype=np.bool_), np.zeros(len(token_ids), dtype=np.float32)
     if sampled is None:
@@ -152,7 +160,7 @@ def node_of(parent: int | None, message: Message, given: Sequence[int] = (), sam
     if len(drawn) != len(sampled.token_ids) or not np.isfinite(drawn).all():
         raise RolloutError("The sampler returned a token without a finite log-probability.")
     mask[len(given) :], logprobs[len(given) :] = True, drawn
-    draws = sampled.kept, sampled.routing, sampled.allowed
+    draws = sampled.kept, sampled.routing, sampled.allowed, images
     return Node(parent, message, token_ids, mask, logprobs, tuple(sampled.versions), *draws)
 
 
@@ -167,6 +175,11 @@ def allowed_tokens(branch: Branch) -> Masks:
         return []
     masks = (expanded(node._allowed) or [UNCONSTRAINED] * int(node.sampled_mask.sum()) for node in branch.nodes)
     return deduplicated(compress(chain(*masks), branch.trained_mask[branch.sampled_mask]))
+
+
+def images_of(branch: Branch) -> Sequence[ImageSpan]:
+    """The images that come before the branch's last reply."""
+    return next((node._images for node in reversed(branch.nodes) if node._images), ())
 
 
 def routing_of(branch: Branch) -> Routing | None:

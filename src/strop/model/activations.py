@@ -83,7 +83,7 @@ class ActivationCache:
             self._has_logits[slots] = True
 
     def locate(self, tokens: NDArray[np.integer], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The slot of each token of a prefix tree in depth-first order, or `MISSING`."""
+        """The slot of each token of a prefix tree in depth-first order, or `MISSING`. Give their `cache_keys`."""
         if self._find is None:
             return np.full(len(tokens), MISSING)
         path: list[int | None] = [-1]
@@ -97,7 +97,10 @@ class ActivationCache:
     def discard(self, tokens: NDArray[np.integer]) -> None:
         """Make the trainer compute this sequence itself."""
         slots = self.locate(tokens, np.arange(len(tokens)))
-        self._has_outputs[slots[slots != MISSING]] = False
+        self.forget(slots[slots != MISSING])
+
+    def forget(self, slots: NDArray[np.int64]) -> None:
+        self._has_outputs[slots[slots < self._capacity]] = False
 
     def reusing(self, slots: NDArray[np.int64]) -> AbstractContextManager[None]:
         """Within this context, the model must run on the tokens in these slots."""

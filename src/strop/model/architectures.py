@@ -1,7 +1,8 @@
 """The model families that strop's own decoder runs. Each is described by how it differs from Llama."""
 
+import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -75,6 +76,7 @@ class Architecture:
     sliding_windows: bool = False  # whether the configuration's `sliding_window` applies
     partial_rope: bool = False  # whether the configuration's `partial_rotary_factor` applies
     layers_without_rope: Collection[int] = ()
+    mrope_sections: Sequence[int] = ()  # M-RoPE: how many frequencies follow an image's time, rows and columns
     hybrid: bool = False  # whether the configuration's `layer_types` may put a recurrent layer in place of attention
 
     mlp_name: str = "mlp"
@@ -115,6 +117,11 @@ def qwen2(config: Any) -> Architecture:
 
 def qwen3(config: Any) -> Architecture:
     return _from_usual_keys(config, **_attention_biases(config), sliding_windows=True, qk_norm="each_head")
+
+
+def qwen3_vl(config: Any) -> Architecture:
+    sections = config.rope_parameters.get("mrope_section", (24, 20, 20))
+    return _from_usual_keys(config, **_attention_biases(config), qk_norm="each_head", mrope_sections=sections)
 
 
 def _qwen_mixture(config: Any, **differences: Any) -> Mixture:
@@ -212,6 +219,7 @@ def qwen3_5(config: Any) -> Architecture | None:
         qk_norm="each_head",
         output_gate=True,
         partial_rope=True,
+        mrope_sections=config.rope_parameters.get("mrope_section", (11, 11, 10)),
         hybrid=True,
         mixture=mixture,
     )
@@ -255,10 +263,40 @@ FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {
     "qwen3_5_moe_text": qwen3_5,
     "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
+    "qwen3_vl_text": qwen3_vl,
     "smollm3": smollm3,
 }
-# Vision models whose text model the decoder runs alone, each with the name that AutoModelForCausalLM gives that.
-TEXT_MODELS = {"gemma3": "model.language_model", "qwen3_5": "model", "qwen3_5_moe": "model"}
+
+
+@dataclass(frozen=True)
+class VisionFamily:
+    """A vision model whose text model the decoder runs.
+
+    `text_model` is that module's name in `transformers`, under AutoModelForCausalLM if that can load the family.
+    """
+
+    text_model: str
+    bidirectional: bool = False  # whether the tokens of one image all attend to each other
+
+
+VISION_FAMILIES = {
+    "gemma3": VisionFamily("model.language_model", bidirectional=True),
+    "idefics3": VisionFamily("model.text_model"),
+    "qwen3_5": VisionFamily("model"),
+    "qwen3_5_moe": VisionFamily("model"),
+    "qwen3_vl": VisionFamily("model.language_model"),
+    "smolvlm": VisionFamily("model.text_model"),
+}
+
+
+def decoder_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of the part of the configuration that the decoder would run."""
+    if (family := VISION_FAMILIES.get(config.model_type)) is None:
+        return copy.deepcopy(config)
+    text_config = copy.deepcopy(config.get_text_config())
+    if family.text_model != "model":  # the LM head is the outer model's
+        text_config.tie_word_embeddings = config.tie_word_embeddings
+    return text_config
 
 
 def describe(config: PreTrainedConfig) -> Architecture | None:

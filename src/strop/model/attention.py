@@ -100,6 +100,14 @@ def attention_dtype(value: Tensor) -> torch.dtype:
     return torch.float32 if value.is_cpu else value.dtype
 
 
+def attend_both_ways(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+    """Attention of a sequence's last tokens to all of it, the later ones too, as within an image in Gemma 3."""
+    positions = torch.arange(len(key), device=key.device)
+    distance = (positions[-len(query) :, None] - positions)[None]
+    mask = AttentionMask(torch.ones_like(distance, dtype=torch.bool), distance)
+    return mask.attend(query[None], key[None].to(query.dtype), value[None].to(query.dtype), spec)[0]
+
+
 class TreeAttention:
     """Each token attends to its ancestors and itself. Tokens are in depth-first order, and `positions` are depths.
 
@@ -115,12 +123,15 @@ class TreeAttention:
         replayed: Routing | None = None,
         prefix: Sequence[States] = (),
         keeps_states: bool = False,
+        bidirectional: Sequence[range] = (),
     ) -> None:
         """`dtype` is the compute dtype. The CPU kernel uses it for every matmul except that of the scores.
 
         If `positions` start above 0, the tokens continue a prefix that ran earlier, and `prefix` holds the states of
         its parts in order. With `keeps_states`, the tokens are such a part themselves, and must not branch.
+        `bidirectional` is that of `ImageInputs`.
         """
+        self._bidirectional = bidirectional
         self._first = int(positions[0])
         self._positions = np.concatenate([np.arange(self._first), positions])  # with those of the prefix
         self._device, self._dtype, self._prefix, self._keeps_states = device, dtype, prefix, keeps_states
@@ -157,6 +168,35 @@ class TreeAttention:
             key, value = key.contiguous(), value.contiguous()  # a view would keep the queries too
             self._keep(layer, key=key, value=value)
         earlier = [(part[layer, "key"], part[layer, "value"]) for part in self._prefix]
+        out = self._causal(layer, query, key, value, spec, earlier)
+        if not self._bidirectional:
+            return out
+
+        def both_ways(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = _joined(earlier, key, value)
+            pairs = zip(self._bidirectional, self._bidirectional_paths, strict=True)
+            return torch.cat(
+                [attend_both_ways(query[list(rows)], keys[path], values[path], spec) for rows, path in pairs]
+            )
+
+        rows = torch.tensor([row for run in self._bidirectional for row in run], device=self._device)
+        return out.index_copy(0, rows, _recomputed(both_ways, query, key, value).to(out.dtype))
+
+    @cached_property
+    def _bidirectional_paths(self) -> list[Tensor]:
+        """For each run, the indices of its last token and that token's ancestors, counting the prefix."""
+        ends = (self._first + run.stop for run in self._bidirectional)
+        return [torch.as_tensor(np.flatnonzero(self._subtree_ends[:end] >= end), device=self._device) for end in ends]
+
+    def _causal(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        spec: AttentionSpec,
+        earlier: Sequence[tuple[Tensor, Tensor]],
+    ) -> Tensor:
         if (kernel := self._kernel(query, key, value, spec)) is None:
             return self._reference(query, key, value, spec, earlier)
         if not earlier and isinstance(kernel, CpuTreeAttention):

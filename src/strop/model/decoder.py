@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -16,6 +17,7 @@ from strop.model.files import short_name
 from strop.model.kernels import matmul
 from strop.model.layers import ALL_ROWS, MLP, Attention, GatedConvolution, GatedDeltaNet, Linear, RMSNorm
 from strop.model.model import HeadAdapter, Model, hf_name, project_logits
+from strop.model.vision import ImageInputs
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # The token mixers that may take the place of attention, by the configuration's layer type, each with its name.
@@ -109,21 +111,29 @@ class Decoder(Model):
         self.register_buffer("frequencies", torch.stack(frequencies)[:, None], persistent=False)
         self.register_buffer("rope_scales", torch.tensor(scales, dtype=torch.float32)[:, None, None], persistent=False)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x, (cos, sin) = self.embed(tokens), self.rotation(positions)
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, images: ImageInputs | None = None) -> Tensor:
+        x, (cos, sin) = self.embed(tokens, images), self.rotation(positions, images)
         update = None
-        for layer in self.model.layers:
+        for level, layer in enumerate(self.model.layers, start=1):
             x, update = layer(x, update, cos, sin, attend)
+            if images and level < len(images.features):
+                x = x.index_add(0, images.rows, images.features[level])
             if torch.is_grad_enabled():  # activation checkpointing would keep both tensors for each layer
                 x, update = x.add(update, alpha=self.architecture.residual_scale), None
         return self.final_norm(x, update)
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, images: ImageInputs | None = None) -> Tensor:
         """The start of the residual stream, which is always float32."""
-        return _scaled(matmul.embed(tokens, self.model.embed_tokens.weight), self.architecture.embedding_scale)
+        x = _scaled(matmul.embed(tokens, self.model.embed_tokens.weight), self.architecture.embedding_scale)
+        return x.index_copy(0, images.rows, images.features[0]) if images and len(images.rows) else x
 
-    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * self.frequencies
+    def rotation(self, positions: Tensor, images: ImageInputs | None = None) -> tuple[Tensor, Tensor]:
+        by_frequency = positions[:, None]
+        if images and images.positions is not None:  # the first channels take the three axes in turn
+            channels = np.arange(self.frequencies.shape[-1])
+            axes = channels % 3 * (channels // 3 < np.array(self.architecture.mrope_sections)[channels % 3])
+            by_frequency = torch.as_tensor(images.positions[axes].T.copy(), device=positions.device)
+        angles = by_frequency * self.frequencies
         return angles.cos() * self.rope_scales, angles.sin() * self.rope_scales
 
     def final_norm(self, x: Tensor, update: Tensor | None = None) -> Tensor:

@@ -24,7 +24,7 @@ MAPPED_BYTES = 2**28
 
 def short_name(name: str, prefix: str = "model") -> str:
     """Strip the prefixes that depend on which class saved the tensor. `prefix` is the model's `base_model_prefix`."""
-    return re.sub(rf"^((base_model|model|language_model|transformer|{prefix})\.)+", "", name)
+    return re.sub(rf"^((base_model|model|language_model|text_model|transformer|{prefix})\.)+", "", name)
 
 
 def read_tensors(files: Iterable[Path]) -> dict[str, Tensor]:

@@ -67,7 +67,7 @@ class HFModel(Model):
             self._run_self_tests()
         self.dropped = tuple(f"wrapped.{name}" for name in _drop_other_modalities(wrapped, self._called))
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend | None, images: object = None) -> Tensor:
         if self.shares_prefixes:
             body = self.wrapped.base_model
             return body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)[0][0]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -15,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 
 from strop.core.errors import UsageError
 from strop.model import decoder
-from strop.model.architectures import TEXT_MODELS, Architecture, describe
+from strop.model.architectures import VISION_FAMILIES, Architecture, decoder_config, describe
 from strop.model.checkpoint import CheckpointAdapter
 from strop.model.experts import StackedLinear
 from strop.model.files import TensorFiles, read_origin, read_tensors, short_name, tokenizer_folder
@@ -24,8 +25,10 @@ from strop.model.lazy_imports import import_validators
 from strop.model.lora import is_transposed
 from strop.model.model import Model, StoredWeights, context_tokens_of, eos_token_ids_of, hf_name
 from strop.model.peft_format import PeftAdapter
+from strop.model.processor import ImageProcessor
 from strop.model.quantization import DequantizedTensors, QuantizedWeight, is_quantized, quantizable, replace_layers
 from strop.model.shards import fill_shard, joined, local_shard
+from strop.model.vision import Vision
 
 Shard = Callable[[Model], None]
 Weights = Iterable[tuple[str, Sequence[Tensor]]]  # each parameter's name, and its pieces as `fill_shard` takes them
@@ -45,6 +48,14 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
         return tokenizer
 
 
+def load_processor(folder: Path, options: Mapping[str, Any] | None = None) -> ImageProcessor | None:
+    """None unless strop can give the model images. `options` are `processor_kwargs`."""
+    with reading(folder):
+        config = read_config(folder)
+    takes_images = config.model_type in VISION_FAMILIES and describe(decoder_config(config))
+    return ImageProcessor(folder, config, options) if takes_images else None
+
+
 def load_model(
     folder: Path,
     device: torch.device,
@@ -53,6 +64,7 @@ def load_model(
     *,
     frozen: bool = False,
     quantize: str | None = None,
+    processor_kwargs: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load the model in `folder`. A PEFT adapter or a checkpoint is merged into its base model.
 
@@ -78,6 +90,8 @@ def load_model(
                     "base, or merge it with PEFT's merge_and_unload"
                 )
         model.generation, model.origin = _read_generation(folder, config), origin
+    if dtype and config.model_type in VISION_FAMILIES and isinstance(model, decoder.Decoder):
+        model.vision = Vision(config, origin.tensors, ImageProcessor(folder, config, processor_kwargs), device, dtype)
     return model
 
 
@@ -100,12 +114,10 @@ def build_model(
     # From the first adapter that was trained on a quantised base, merging needs to know the model's layers.
     first = next((index for index, adapter in enumerate(adapters) if adapter.quantize), len(adapters))
     adapters, later_adapters = adapters[:first], adapters[first:]
-    text_config = copy.deepcopy(config.get_text_config() if config.model_type in TEXT_MODELS else config)
-    if architecture := describe(text_config):
-        if (text_model := TEXT_MODELS.get(config.model_type, "model")) != "model":  # the LM head is the outer model's
-            text_config.tie_word_embeddings = config.tie_word_embeddings
+    if architecture := describe(text_config := decoder_config(config)):
         model, weights = _empty_decoder(text_config, architecture, stored, adapters, later_adapters)
-        model.text_model = text_model
+        if family := VISION_FAMILIES.get(config.model_type):
+            model.text_model = family.text_model
     else:
         from strop.model.hf_model import load_hf_model  # importing the modelling code of `transformers` takes seconds
 

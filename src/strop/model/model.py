@@ -3,18 +3,22 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationConfig, PreTrainedConfig
 
+from strop.core.errors import UsageError
+from strop.core.images import ImageSpan
 from strop.model.architectures import Mixture
 from strop.model.attention import Attend
 from strop.model.files import Origin, short_name
 from strop.model.kernels.logits import project
 from strop.model.settings import LoraSettings
 from strop.model.shards import check_shape, joined
+from strop.model.vision import ImageInputs, Segment, Vision
 
 VALUE_HEAD = "value_head"  # the parameter's name
 HEAD_ADAPTER = "head_adapter"  # the module's name
@@ -46,6 +50,8 @@ class Model(nn.Module, ABC):
     """What `transformers` calls the module that is `model` here. In a vision model, that may be an inner one."""
     mixture: Mixture | None = None
     """Set for a mixture of experts whose routing can be recorded and replayed."""
+    vision: Vision | None = None
+    """Set for a model that takes images."""
     untied = False
     """True if the original config ties the LM head to the embedding, but their weights differ."""
     dropped: tuple[str, ...] = ()
@@ -61,8 +67,18 @@ class Model(nn.Module, ABC):
         self.head_adapter = None
 
     @abstractmethod
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, images: ImageInputs | None = None) -> Tensor:
         """[tokens] -> final hidden states [tokens, hidden_size]."""
+
+    def image_inputs(self, segments: Sequence[Segment]) -> ImageInputs | None:
+        """The `images` for a forward pass over these segments."""
+        return self.vision.inputs(segments) if self.vision and any(each.images for each in segments) else None
+
+    def check_images(self, token_ids: Any, images: Sequence[ImageSpan]) -> None:
+        if self.vision:
+            self.vision.check(token_ids, images)
+        elif images:
+            raise UsageError(f"A prompt has an image, and strop can give a {self.config.model_type} model only text.")
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

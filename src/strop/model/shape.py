@@ -1,6 +1,5 @@
 """A model's sizes, read without loading its weights, and the bytes that one of its tokens takes."""
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from strop.model import lora
-from strop.model.architectures import TEXT_MODELS, describe
+from strop.model.architectures import decoder_config, describe
 from strop.model.decoder import Decoder
 from strop.model.files import read_tensors
 from strop.model.hub import base_and_adapters, weight_files
@@ -74,9 +73,9 @@ def shape_of(config: PreTrainedConfig, stored: Mapping[str, Tensor]) -> ModelSha
     """Exact for strop's decoder. Any other model is taken for a transformer with as many weights as are `stored`."""
     text = config.get_text_config()
     shape = _guessed(text, sum(tensor.numel() for tensor in stored.values()))
-    if not (architecture := describe(text if config.model_type in TEXT_MODELS else config)):
+    if not (architecture := describe(own := decoder_config(config))):
         return shape
-    model = Decoder(copy.deepcopy(text), architecture)
+    model = Decoder(own, architecture)
     weights = [lora.weight_shape(layer) for layer in lora.adaptable(model).values()]
     experts = [size for size in weights if len(size) == 3]
     delta_nets = [module for module in model.modules() if isinstance(module, GatedDeltaNet)]

@@ -17,6 +17,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from strop.core.errors import RolloutError, RunError, UsageError
+from strop.core.images import ImageSpan
 from strop.core.records import rollout_record, trace_from
 from strop.core.sampler import Completion, Sampler, SamplingParams, Weights, routing_from_text, routing_to_text
 from strop.core.task import Task, label_of
@@ -30,6 +31,7 @@ from strop.orchestrator.rollouts import RolloutRunner
 RETRY_SECONDS = 0.2
 GREETING_SECONDS = 10
 _PARAMS, _COMPLETION = TypeAdapter(SamplingParams), TypeAdapter(Completion)
+_SPANS = TypeAdapter(tuple[ImageSpan, ...])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +167,10 @@ class Worker:
 
 def _sent(trace: Trace) -> dict[str, Any]:
     """A trace without its task, and with the parts that a run needs but does not store."""
-    draws = [(node._kept, routing_to_text(node._routing), node._allowed) for node in trace.nodes]
+    draws = [
+        (node._kept, routing_to_text(node._routing), node._allowed, _SPANS.dump_python(tuple(node._images)))
+        for node in trace.nodes
+    ]
     return rollout_record(trace) | {"seconds": reward_seconds(trace), "draws": draws, "limit": truncation_of(trace)}
 
 
@@ -173,8 +178,14 @@ def _received(record: Mapping[str, Any], task: Task) -> Trace:
     trace = trace_from({"format": 1, "task": {"prompt": ""}, **record})
     trace.task = task
     trace.nodes = [
-        replace(node, _kept=kept, _routing=routing_from_text(routing), _allowed=allowed)
-        for node, (kept, routing, allowed) in zip(trace.nodes, record["draws"], strict=True)
+        replace(
+            node,
+            _kept=kept,
+            _routing=routing_from_text(routing),
+            _allowed=allowed,
+            _images=_SPANS.validate_python(images),
+        )
+        for node, (kept, routing, allowed, images) in zip(trace.nodes, record["draws"], strict=True)
     ]
     reward_seconds(trace).update(record["seconds"])
     if record["limit"] == "turns":

@@ -17,14 +17,15 @@ import numpy as np
 from strop.core.batch import Batch, Output, Sample
 from strop.core.concurrency import first_of, together, uninterrupted
 from strop.core.errors import FolderError, RunError, error_from_json
+from strop.core.images import Image, ImageSpan
 from strop.ipc.peer import DEATH_SECONDS, POLL_SECONDS, Peer, Timeouts
 from strop.storage.paths import absolute
 from strop.trainer.packing import split_across_ranks
 
-PROTOCOL = 2
+PROTOCOL = 3
 ATTEMPTS = 5
 DETECTION_SECONDS = DEATH_SECONDS + 4 * POLL_SECONDS  # the time that it takes to detect a dead rank
-_CLASSES = {kind.__name__: kind for kind in (Batch, Sample, Output)}
+_CLASSES = {kind.__name__: kind for kind in (Batch, Sample, Output, ImageSpan)}
 
 
 class RemoteTrainer:
@@ -127,10 +128,14 @@ class RemoteTrainer:
 
 
 def encode(value: Any) -> bytes:
-    """A line of JSON, followed by the bytes of the arrays that it refers to."""
-    data = bytearray()
+    """A line of JSON, followed by the bytes of the arrays that it refers to. Each image is sent once."""
+    data, sent = bytearray(), set[str]()
 
     def plain(item: Any) -> Any:
+        if isinstance(item, Image):
+            url = None if item.digest in sent else item.url
+            sent.add(item.digest)
+            return {"image": [item.digest, item.size, url]}
         if is_dataclass(item):
             return {"class": type(item).__name__, "fields": vars(item)}
         if not isinstance(item, np.ndarray):
@@ -143,8 +148,12 @@ def encode(value: Any) -> bytes:
 
 def decode(body: bytes) -> Any:
     head, _, data = body.partition(b"\n")
+    images: dict[str, Image] = {}
 
     def typed(item: dict[str, Any]) -> Any:
+        if item.keys() == {"image"}:
+            digest, size, url = item["image"]
+            return images.setdefault(digest, Image(digest, tuple(size), url))
         if item.keys() == {"array"}:
             dtype, shape, offset = item["array"]
             return np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape).copy()

@@ -92,7 +92,7 @@ class Gradient:
         """Also returns, for each target, whether the trainer computes its logits itself."""
         if not (activations := self.activations):
             return nullcontext, np.ones(len(pack.logit_indices), dtype=bool)
-        slots = activations.locate(pack.tokens, pack.positions)
+        slots = activations.locate(pack.keys, pack.positions)
         return lambda rows: activations.reusing(slots[rows]), slots[pack.logit_indices] == MISSING
 
     def _routing(self, pack: Pack) -> Routing | None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strop.core.batch import Logprobs, Sample
+from strop.core.images import cache_keys
 from strop.core.masks import UNCONSTRAINED, Mask, expanded
 from strop.core.sampler import Routing
 
@@ -54,6 +55,11 @@ class Pack:
     def targets(self) -> NDArray[np.int64]:
         parts = [each.token_ids[each.trained] if each.targets is None else each.targets for each in self.samples]
         return np.concatenate(parts).astype(np.int64)
+
+    @property
+    def keys(self) -> NDArray[np.integer]:
+        """The `cache_keys` of the tokens."""
+        return np.concatenate([input_keys(each)[start:] for each, start in zip(self.samples, self.shared, strict=True)])
 
     @property
     def sequences(self) -> NDArray[np.int64]:
@@ -118,7 +124,7 @@ def pack(
     """
     sequences, lengths, shared = _sequences(samples)
     # A sample keeps its last token out of any prefix, so that no micro-batch is empty.
-    stems = [min(_common_prefix(_inputs(each[0]), _inputs(sample)[:-1]) for sample in each) for each in sequences]
+    stems = [min(_common_prefix(input_keys(each[0]), input_keys(sample)[:-1]) for sample in each) for each in sequences]
     common = [0, *map(min, shared[1:], stems, stems[1:])]
     planner = _Planner(lengths, shared, common, usual_tokens or max_tokens, prefix_overhead)
     packs = []
@@ -207,7 +213,7 @@ def pack_padded(samples: Sequence[Sample], max_tokens: int) -> list[Pack]:
 
 
 def _longest(samples: Sequence[Sample]) -> int:
-    return max(len(_inputs(sample)) for sample in samples)
+    return max(int(sample.trained[-1]) for sample in samples)
 
 
 def unshared(pack: Pack) -> Pack:
@@ -245,7 +251,7 @@ def _sequences(samples: Sequence[Sample]) -> tuple[list[list[Sample]], list[int]
         together[sample.sequence if sample.sequence >= 0 else -1 - index].append(sample)
     trees = [_depth_first(members) for members in together.values()]
     sequences = [ordered for ordered, _, _ in trees]
-    shared = [_common_prefix(_inputs(before[-1]), _inputs(after[0])) for before, after in pairwise(sequences)]
+    shared = [_common_prefix(input_keys(before[-1]), input_keys(after[0])) for before, after in pairwise(sequences)]
     return sequences, [sum(lengths) - sum(inner) for _, lengths, inner in trees], [0, *shared]
 
 
@@ -253,18 +259,19 @@ def _depth_first(samples: Sequence[Sample]) -> tuple[list[Sample], list[int], li
     """The samples in depth-first order, each one's length, and how many tokens it shares with the previous one."""
     # Sorting lexicographically gives the prefix tree's depth-first order. Of all the earlier samples, the one just
     # before a sample shares the longest prefix with it.
-    ordered = sorted(samples, key=lambda sample: _inputs(sample).tobytes())
-    inputs = [_inputs(sample) for sample in ordered]
+    keys = {sample: input_keys(sample) for sample in samples}
+    ordered = sorted(samples, key=lambda sample: keys[sample].tobytes())
+    inputs = [keys[sample] for sample in ordered]
     shared = [0, *(_common_prefix(before, after) for before, after in pairwise(inputs))]
     return ordered, [len(tokens) for tokens in inputs], shared
 
 
-def _inputs(sample: Sample) -> NDArray[np.int32]:
-    """The tokens that the model must run. The last trained token is only a target."""
-    return sample.token_ids[: sample.trained[-1]]
+def input_keys(sample: Sample) -> NDArray[np.integer]:
+    """The `cache_keys` of the tokens that the model must run. The last trained token is only a target."""
+    return cache_keys(sample.token_ids[: sample.trained[-1]], sample.images)
 
 
-def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def _common_prefix(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 
@@ -294,7 +301,7 @@ def _lay_out(samples: Sequence[Sample], shared: list[int]) -> Pack:
     tokens, positions, indices = [], [], []
     path, count = np.zeros(0, dtype=np.int64), 0
     for sample, depth in zip(samples, shared, strict=True):
-        new = _inputs(sample)[depth:]
+        new = sample.token_ids[depth : sample.trained[-1]]
         path = np.concatenate([path[:depth], np.arange(count, count + len(new))])
         count += len(new)
         tokens.append(new.astype(np.int64))

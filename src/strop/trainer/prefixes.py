@@ -4,7 +4,7 @@ The prefix's forward pass keeps its graph. The micro-batches read detached copie
 which accumulate gradients. After the last of them, one backward pass carries those gradients through the prefix.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from strop.core.sampler import Routing
 from strop.model.attention import States, TreeAttention
 from strop.model.decoder import Decoder
 from strop.model.model import Model
+from strop.model.vision import Segment
 from strop.trainer.packing import Pack, Prefix, PrefixOverhead
 
 HIDDEN = -1, "hidden"  # among a prefix's states: the model's output, for the targets that the prefix predicts
@@ -80,11 +81,15 @@ class PrefixCache:
         """Run the tokens from the end of the cached prefixes up to `end`."""
         model, span, prefix = self._model, slice(self._depth, end), [each.detached for each in self._stack]
         replayed = None if routing is None else routing[span]
-        attend = TreeAttention(pack.positions[span], model.device, model.dtype, replayed, prefix, keeps_states)
+        images = model.image_inputs(list(_segments(pack, span))) if model.vision else None
+        bidirectional = images.bidirectional if images else ()
+        attend = TreeAttention(
+            pack.positions[span], model.device, model.dtype, replayed, prefix, keeps_states, bidirectional
+        )
         inputs = (torch.as_tensor(each[span], device=model.device) for each in (pack.tokens, pack.positions))
         try:
             with reuse(span):
-                hidden = model(*inputs, attend)
+                hidden = model(*inputs, attend, images)
         finally:
             states = attend.take_states()
         return states | {HIDDEN: hidden}, list(attend.routed.values())
@@ -103,6 +108,17 @@ class PrefixCache:
         gradients = {name: state.grad for name, state in cached.detached.items() if state.grad is not None}
         if gradients:
             torch.autograd.backward([cached.attached[name] for name in gradients], list(gradients.values()))
+
+
+def _segments(pack: Pack, rows: slice) -> Iterator[Segment]:
+    """The parts of the samples that these rows of the micro-batch hold."""
+    first_row = 0
+    for sample, start in zip(pack.samples, pack.shared, strict=True):
+        end, offset = int(sample.trained[-1]), start - first_row
+        first, last = max(start, rows.start + offset), min(end, rows.stop + offset)
+        if first < last:
+            yield Segment(sample.token_ids, sample.images, first, last)
+        first_row += end - start
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from strop.core.batch import Sample
+from strop.core.errors import UsageError
 from strop.model import lora
 from strop.model.device import compute
 from strop.model.model import Model
@@ -42,6 +43,8 @@ class LocalFrozenModel:
 
     @torch.no_grad()
     def _logprobs(self, pack: Pack, temperature: float, chunk_logits: int | None, cache: PrefixCache) -> Tensor:
+        for sample in pack.samples:
+            self.model.check_images(sample.token_ids, sample.images)
         pack = pack if self.model.shares_prefixes else unshared(pack)
         with lora.disabled(self.model) if self.model.lora else nullcontext():
             hidden = cache.forward(pack).hidden
@@ -73,5 +76,7 @@ class RemoteFrozenModel:
                     task.cancel()
 
     async def _sample(self, sample: Sample) -> Tensor:
+        if sample.images:
+            raise UsageError("A teacher on a server cannot be shown images. Give objective.teacher as a model's name.")
         found = await self.logprobs(sample.token_ids[: sample.trained[-1] + 1].tolist())
         return torch.from_numpy(np.array(found, dtype=np.float32)[sample.trained - 1])

@@ -32,7 +32,7 @@ from strop.storage.files import writing
 from strop.storage.paths import fetched, staged
 from strop.trainer.gradient import CHUNK_LOGITS, Gradient, Measured
 from strop.trainer.optimizer import Optimizer
-from strop.trainer.packing import PADDING, Pack, pack, pack_padded
+from strop.trainer.packing import PADDING, Pack, input_keys, pack, pack_padded
 from strop.trainer.prefixes import PrefixCache, prefix_overhead
 from strop.trainer.reference import FrozenModel, RemoteFrozenModel
 from strop.trainer.retry import PassSizes, free_failed_pass
@@ -187,6 +187,8 @@ class Trainer:
     def _packs(self, samples: Sequence[Sample]) -> list[Pack]:
         """The micro-batches."""
         check_embedded(self.model, max((int(sample.token_ids.max()) for sample in samples), default=0))
+        for sample in samples:
+            self.model.check_images(sample.token_ids, sample.images)
         packs = self._pack(samples, *self._microbatch_tokens(samples))
         # The ranks all-gather each block together, so all of them must make the same number of passes.
         (most,) = max(all_gather_values([len(packs)], self._master))
@@ -271,10 +273,10 @@ class Trainer:
             write_state(local, self.optimizer.state())
 
 
-def _mismatch_sequence(samples: Sequence[Sample]) -> NDArray[np.int32]:
+def _mismatch_sequence(samples: Sequence[Sample]) -> NDArray[np.integer]:
     """The cheapest inputs that give `mismatch_kl` the tokens of a typical reply, or `MISMATCH_TOKENS` of them."""
     count = min(median_low(len(sample.trained) for sample in samples), MISMATCH_TOKENS)
-    return min((each.token_ids[: each.trained[count - 1]] for each in samples if len(each.trained) >= count), key=len)
+    return min((input_keys(each)[: each.trained[count - 1]] for each in samples if len(each.trained) >= count), key=len)
 
 
 def _checkpoint_blocks(model: Model) -> None:

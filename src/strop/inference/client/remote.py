@@ -273,6 +273,8 @@ def request_body(model: str, prompt_ids: Sequence[int], params: SamplingParams) 
     del fields["prompt_logprobs"]
     if not params.return_kept:  # vLLM does not know it
         del fields["return_kept"]
+    if not params.images:
+        del fields["images"]
     if params.structure is None:
         del fields["structure"]
     if (start := fields.pop("routing_start")) is not None:

@@ -12,7 +12,7 @@ from strop.core.sampler import Routing
 from strop.inference.engine import torch_attention
 from strop.inference.engine.scheduler import ScheduledBatch
 from strop.inference.engine.state_cache import CacheRecurrence, StateCache
-from strop.model.attention import AttentionSpec, attention_dtype
+from strop.model.attention import AttentionSpec, attend_both_ways, attention_dtype
 from strop.model.device import return_freed_memory
 from strop.model.kernels import self_test
 from strop.model.kernels.cpu import native
@@ -166,8 +166,11 @@ def _address_of(keys: Tensor, values: Tensor) -> Tensor:
 class CacheAttention:
     """Attention for one batch. All keys are stored first, so a token's prefix may be in the same batch."""
 
-    def __init__(self, cache: KVCache, batch: ScheduledBatch, device: torch.device) -> None:
-        self.cache, self._device = cache, device
+    def __init__(
+        self, cache: KVCache, batch: ScheduledBatch, device: torch.device, bidirectional: Sequence[range] = ()
+    ) -> None:
+        """`bidirectional` is that of `ImageInputs`."""
+        self.cache, self._device, self._bidirectional = cache, device, bidirectional
         self._counts = np.array([count for count, _ in batch.spans])
         lengths = np.array([len(slots) for _, slots in batch.spans])
         # Token i attends to slots table[starts[i]] to table[starts[i] + positions[i]], the last of which is its own.
@@ -191,6 +194,15 @@ class CacheAttention:
         return [self._tensor(self._table), self._tensor(self._starts), self.positions]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        out = self._causal(layer, query, key, value, spec)
+        for run in self._bidirectional:
+            start, rows = self._starts[run[-1]], slice(run.start, run.stop)
+            path = self._tensor(self._table[start : start + self._positions[run[-1]] + 1])
+            keys, values = (each[:, path].transpose(0, 1) for each in self.cache.layer(layer, key, value))
+            out[rows] = attend_both_ways(query[rows].to(out.dtype), keys, values, spec)
+        return out
+
+    def _causal(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         (tokens, heads, head_dim), dtype = query.shape, attention_dtype(value)
         plain = spec.is_plain and key.shape == value.shape
         if plain and has_kernel(query.device, dtype, heads, key.shape[1], head_dim):

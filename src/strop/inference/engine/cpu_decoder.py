@@ -12,6 +12,7 @@ from strop.model.decoder import Decoder
 from strop.model.kernels import matmul, ops
 from strop.model.kernels.cpu import native
 from strop.model.model import Model
+from strop.model.vision import ImageInputs
 
 
 def has_cpu_decoder(model: Model) -> bool:
@@ -43,16 +44,25 @@ class CpuDecoder:
         self._layers = torch.tensor([self._layer(layer) for layer in layers])
         self._no_keys = torch.empty(0, model.config.num_key_value_heads, self._attention.head_dim)
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: CacheAttention) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, attend: CacheAttention, images: ImageInputs | None = None
+    ) -> Tensor:
+        if images and images.bidirectional:  # the kernel's attention is causal
+            if self._activations:
+                self._activations.forget(attend.slots.numpy())
+            return self._model(tokens, positions, attend, images)
         model, architecture, count = self._model, self._model.architecture, len(self._layers)
-        x, (cos, sin) = model.embed(tokens), model.rotation(positions)
+        x, (cos, sin) = model.embed(tokens, images), model.rotation(positions, images)
+        added = x.new_zeros(max(len(images.features) - 1, 0) if images else 0, *x.shape)
+        if images and len(added):
+            added[:, images.rows] = images.features[1:]
         cache = [each for layer in range(count) for each in attend.cache.layer(layer, self._no_keys, self._no_keys)]
         tables = self._layers, self._matrices, torch.tensor(native.struct(*cache)), *attend.index, attend.slots
         kept = self._activations.reserve(attend.slots.numpy()) if self._activations else NOTHING_KEPT
         sizes = len(x), count, self._attention.head_dim, cos.shape[-1], cache[0].shape[1]
         modes = self._bf16, ops.ACTIVATIONS.index(architecture.activation)
         scalars = map(float, (architecture.norm_eps, self._attention.spec.scale, architecture.residual_scale))
-        native.call("decoder_layers", x, cos, sin, *tables, kept, *sizes, *modes, *scalars)
+        native.call("decoder_layers", x, cos, sin, *tables, kept, added, len(added), *sizes, *modes, *scalars)
         return model.final_norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -53,9 +53,14 @@ class CudaGraphs:
         self._graphs: dict[int, tuple[Any, Decoded]] = {}
         self._captured_with: object = None
 
-    def __call__(self, batch: ScheduledBatch, uniforms: NDArray[np.float64]) -> Decoded:
-        """For a batch with no prefill. The next call may overwrite the results."""
-        size = self._upload(batch, uniforms)
+    def __call__(
+        self, batch: ScheduledBatch, uniforms: NDArray[np.float64], rotary: NDArray[np.int64] | None = None
+    ) -> Decoded:
+        """For a batch with no prefill. The next call may overwrite the results.
+
+        `rotary` has the tokens' rotary positions, if an image has shifted those.
+        """
+        size = self._upload(batch, uniforms, rotary)
         if (addresses := self._addresses()) != self._captured_with:
             self._captured_with, self._graphs = addresses, {}
         run = partial(self._run, self._inputs[size])
@@ -69,11 +74,11 @@ class CudaGraphs:
         graph.replay()
         return decoded
 
-    def _upload(self, batch: ScheduledBatch, uniforms: NDArray[np.float64]) -> int:
+    def _upload(self, batch: ScheduledBatch, uniforms: NDArray[np.float64], rotary: NDArray[np.int64] | None) -> int:
         """Copy a batch into the graph's input buffer. Padding is one-token sequences in the scratch slot."""
         paths, draws = [path for _, path in batch.spans], len(batch.ready)
         size = max(MIN_BATCH_SIZE, power_of_two(max(len(paths), draws)))
-        inputs = np.zeros((8, size), dtype=np.int64)
+        inputs = np.zeros((9, size), dtype=np.int64)
         tokens, positions, slots, starts, entries, rows = inputs[:6]
         tokens[: len(paths)], positions[: len(paths)] = batch.tokens, [len(path) - 1 for path in paths]
         slots[: len(paths)] = [path[-1] for path in paths]
@@ -81,7 +86,8 @@ class CudaGraphs:
         slots[len(paths) :] = self._cache.scratch
         starts[:] = self.table.place(paths, size - len(paths))
         entries[:], rows[:draws] = starts + positions, batch.ready_indices
-        inputs[6:, :draws].view(np.float64)[:] = list(map(sampling.temperature_of, batch.ready)), uniforms
+        inputs[6, : len(paths)] = positions[: len(paths)] if rotary is None else rotary
+        inputs[7:, :draws].view(np.float64)[:] = list(map(sampling.temperature_of, batch.ready)), uniforms
         if size not in self._inputs:
             self._inputs[size] = self.table.entries.new_empty(inputs.shape)
         self._inputs[size].copy_(torch.from_numpy(inputs))
@@ -98,13 +104,13 @@ class CudaGraphs:
     def _run(self, inputs: Tensor) -> Decoded:
         from strop.model.kernels.triton.sampling import draw
 
-        tokens, positions, slots, starts, entries, rows = inputs[:6]
+        tokens, positions, slots, starts, entries, rows, rotary = inputs[:7]
         self.table.entries.index_copy_(0, entries, slots)
         attend = partial(self._cache.attend, slots, (self.table.entries, starts, positions))
-        logits = self._model.logits(self._model(tokens, positions, attend))
+        logits = self._model.logits(self._model(tokens, rotary, attend))
         if not sampling.has_kernel(logits.device, logits.shape[1]):
             return Decoded(logits, None)
-        return Decoded(logits, draw(logits, rows, *inputs[6:].view(torch.float64)))
+        return Decoded(logits, draw(logits, rows, *inputs[7:].view(torch.float64)))
 
     def _capture_and_compare(self, size: int, run: Callable[[], Decoded]) -> self_test.Pairs:
         """Running the batch again is harmless: it stores the same keys and values in the same slots."""

@@ -76,7 +76,7 @@ class Drafter:
             slots = np.append(best.slots, acquired[-1])
             batch.drafts[best.index, best.token] = index = len(batch.tokens)
             batch.tokens.append(best.token)
-            batch.spans.append((1, slots))
+            batch.add_span(best.seq, 1, slots)
             self._guess(best.seq, best.text + chr(best.token), slots, index, best.chance, others[best.seq])
         self._tree.release(acquired)
 

@@ -74,6 +74,9 @@ class Engine:
         self, prompt_ids: abc.Sequence[int], params: SamplingParams, *, streamed: bool
     ) -> AsyncGenerator[Completion, None]:
         seq = Sequence(prompt_ids, params, self._max_new_tokens(prompt_ids), self._eos_ids)
+        self.model.check_images(prompt_ids, params.images)
+        if self.model.vision and self.model.vision.bidirectional:
+            seq.indivisible = {place for span in params.images for place in range(span.start + 1, span.end)}
         seq.streamed, seq.matcher = streamed, await self._grammars.matcher(prompt_ids, params)
         self.scheduler.waiting.append(seq)
         if self._loop is None or self._loop.done():

@@ -56,7 +56,7 @@ class HybridScheduler(Scheduler):
             self._keep(latest_slot(seq))
 
     def _decode(self, seq: Sequence, batch: ScheduledBatch) -> None:
-        if self.tree.find(latest_slot(seq), seq.tokens[-1]) in self._pending:  # an equal sequence is in this batch
+        if self.tree.find(latest_slot(seq), seq.keys[-1]) in self._pending:  # an equal sequence is in this batch
             self._acquire_next(seq)
         else:
             self._add_span(seq, 1, batch)
@@ -71,7 +71,7 @@ class HybridScheduler(Scheduler):
                 batch.scored_indices.append(len(batch.tokens))
             batch.tokens.append(seq.tokens[position])
             self._acquire_next(seq)
-        batch.spans.append((count, seq.slots[: seq.cached]))
+        batch.add_span(seq, count, seq.slots[: seq.cached])
         self._spans.append((before, latest_slot(seq)))
         self._pending[latest_slot(seq)] = len(batch.tokens) - 1
 
@@ -79,7 +79,7 @@ class HybridScheduler(Scheduler):
         """Also returns how many of the tokens that could be skipped are in the prefix tree."""
         limit = seq.unscored.start if seq.unscored else len(seq.tokens) - 1
         slot, shared, deepest = latest_slot(seq), seq.cached, seq.cached
-        while shared < limit and (child := self.tree.find(slot, seq.tokens[shared])) is not None:
+        while shared < limit and (child := self.tree.find(slot, seq.keys[shared])) is not None:
             slot, shared = child, shared + 1
             if slot in self._rows or slot in self._pending:
                 deepest = shared
@@ -90,7 +90,7 @@ class HybridScheduler(Scheduler):
         return shared
 
     def _acquire_next(self, seq: Sequence) -> None:
-        slot, new = self.tree.acquire(latest_slot(seq), seq.tokens[seq.cached])
+        slot, new = self.tree.acquire(latest_slot(seq), seq.keys[seq.cached])
         if new:  # any state there belongs to the token that was evicted
             self._rows.pop(slot, None)
             self._snapshots.pop(slot, None)

@@ -17,6 +17,7 @@ from strop.inference.engine.scheduler import ScheduledBatch
 from strop.inference.engine.sequence import Sampled, Sequence
 from strop.model.activations import ActivationCache
 from strop.model.model import Model
+from strop.model.vision import ImageInputs, Segment
 
 LOGITS_CHUNK = 128  # prompt tokens whose logits are in memory at once
 
@@ -51,7 +52,9 @@ class BatchedModelRunner:
         """The next token of each ready sequence."""
         only_decodes = len(batch.tokens) == len(batch.spans) and batch.ready and not batch.scored and not batch.drafts
         if only_decodes and self._graphs:
-            return _decode_by_graph(self._graphs, batch)
+            images = self._images(batch)
+            if not (images and len(images.rows)):
+                return _decode_by_graph(self._graphs, batch, images)
         return _sample(self.logits(batch), batch)
 
     def sample_after_drafts(self, seqs: list[Sequence], indices: list[int]) -> list[Sampled]:
@@ -61,8 +64,9 @@ class BatchedModelRunner:
     def logits(self, batch: ScheduledBatch) -> Tensor:
         """The next-token logits of the ready sequences: [ready, vocabulary]. Also fills in `prompt_logprobs`."""
         model, device = self._fastest, self._model.device
-        attend = CacheAttention(self._cache, batch, device)
-        hidden = model(torch.tensor(batch.tokens, device=device), attend.positions, attend)
+        images = self._images(batch)
+        attend = CacheAttention(self._cache, batch, device, images.bidirectional if images else ())
+        hidden = model(torch.tensor(batch.tokens, device=device), attend.positions, attend, images)
         if batch.scored:
             _add_prompt_logprobs(self._model, hidden[batch.scored_indices], batch.scored)
         distinct = list(dict.fromkeys(batch.ready_indices))  # identical sequences share their logits
@@ -76,6 +80,14 @@ class BatchedModelRunner:
             return logits
         row_of = {index: row for row, index in enumerate(distinct)}
         return logits[[row_of[index] for index in batch.ready_indices]]
+
+    def _images(self, batch: ScheduledBatch) -> ImageInputs | None:
+        if not any(seq.params.images for seq in batch.owners):
+            return None
+        spans = zip(batch.owners, batch.spans, strict=True)
+        return self._model.image_inputs(
+            [Segment(seq.tokens, seq.params.images, len(slots) - count, len(slots)) for seq, (count, slots) in spans]
+        )
 
     def routing(self, seq: Sequence) -> Routing:
         """For a mixture of experts. The sequence must still hold its cache slots."""
@@ -145,10 +157,10 @@ def _sample(logits: Tensor, batch: ScheduledBatch) -> list[Sampled]:
     return sampling.sample(logits, batch.ready) if batch.ready else []
 
 
-def _decode_by_graph(graphs: CudaGraphs, batch: ScheduledBatch) -> list[Sampled]:
+def _decode_by_graph(graphs: CudaGraphs, batch: ScheduledBatch, images: ImageInputs | None) -> list[Sampled]:
     """A sequence that needs more than the graph's draw is drawn again from the logits, with the same random number."""
     uniforms = sampling.next_uniforms(batch.ready)
-    logits, draws = graphs(batch, uniforms)
+    logits, draws = graphs(batch, uniforms, None if images is None or images.positions is None else images.positions[0])
     sampled = dict(enumerate([] if draws is None else sampling.downloaded(draws[: len(uniforms)])))
     if again := [index for index, seq in enumerate(batch.ready) if draws is None or sampling.needs_logits(seq)]:
         rows, seqs = [batch.ready_indices[index] for index in again], [batch.ready[index] for index in again]

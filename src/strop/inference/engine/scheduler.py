@@ -72,7 +72,7 @@ class ScheduledBatch:
     """The input of one forward pass: each distinct token to prefill or decode.
 
     - `spans` splits `tokens` by sequence. Each entry is the number of that sequence's tokens in this batch, and the
-      cache slots of all its tokens so far.
+      cache slots of all its tokens so far. `owners` has the sequences.
     - Sequence `ready[i]` samples its next token from the logits at `ready_indices[i]`.
     - `scored` is for `prompt_logprobs`. `scored[i]` is a (sequence, prompt token) pair, and that token's
       log-probability comes from the logits at `scored_indices[i]`.
@@ -89,6 +89,11 @@ class ScheduledBatch:
     state_rows: list[tuple[int, int]] = field(default_factory=list)
     index_of_slot: dict[int, int] = field(default_factory=dict)
     drafts: dict[tuple[int, int], int] = field(default_factory=dict)
+    owners: list[Sequence] = field(default_factory=list)
+
+    def add_span(self, seq: Sequence, count: int, slots: NDArray[np.int64]) -> None:
+        self.spans.append((count, slots))
+        self.owners.append(seq)
 
 
 def latest_slot(seq: Sequence) -> int:
@@ -117,7 +122,7 @@ class Scheduler:
             self._extend(seq, batch)
         while self.waiting and len(self.running) < self._max_sequences and len(batch.tokens) < self._tokens_per_pass:
             # Leave a slot for each running sequence's next token, or the new one would be preempted at once.
-            if self.tree.slots_needed(self.waiting[0].tokens) + len(self.running) > self.tree.free:
+            if self.tree.slots_needed(self.waiting[0].keys) + len(self.running) > self.tree.free:
                 break
             seq = self.waiting.popleft()
             self.running[seq] = None
@@ -147,9 +152,11 @@ class Scheduler:
         """Schedule the sequence's uncached tokens, except those that another sequence has put in this batch."""
         first_index, unscored = len(batch.tokens), seq.unscored
         slot = latest_slot(seq)
-        while seq.cached < len(seq.tokens) and len(batch.tokens) < self._tokens_per_pass:
+        while seq.cached < len(seq.tokens) and (
+            len(batch.tokens) < self._tokens_per_pass or seq.cached in seq.indivisible
+        ):
             token = seq.tokens[seq.cached]
-            slot, new = self.tree.acquire(slot, token)
+            slot, new = self.tree.acquire(slot, seq.keys[seq.cached])
             seq.slots[seq.cached] = slot
             scored = seq.cached in unscored
             seq.cached += 1
@@ -166,4 +173,4 @@ class Scheduler:
                 batch.ready.append(seq)
                 batch.ready_indices.append(batch.index_of_slot[slot])
         if len(batch.tokens) > first_index:
-            batch.spans.append((len(batch.tokens) - first_index, seq.slots[: seq.cached]))
+            batch.add_span(seq, len(batch.tokens) - first_index, seq.slots[: seq.cached])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.core.images import cache_keys
 from strop.core.sampler import Completion, SamplingParams, VersionSpan
 from strop.inference.engine.matcher import Matcher
 
@@ -24,16 +25,21 @@ class Sampled(NamedTuple):
 
 
 class Sequence:
-    """`tokens` is the prompt and the completion so far. The first `cached` of them have a KV cache slot in `slots`."""
+    """`tokens` is the prompt and the completion so far. The first `cached` of them have a KV cache slot in `slots`.
+
+    `keys` are their `cache_keys`.
+    """
 
     def __init__(self, prompt_ids: Iterable[int], params: SamplingParams, limit: int, eos_ids: frozenset[int]) -> None:
         self.params = params
         self.tokens = list(prompt_ids)
-        self.prompt_hash = hash(tuple(self.tokens))
+        self.keys: list[int] = cache_keys(self.tokens, params.images).tolist() if params.images else self.tokens
+        self.prompt_hash = hash(tuple(self.keys))
         self.max_tokens = min(params.max_tokens, limit)
         self.stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else eos_ids)
         self.slots = np.empty(len(self.tokens) + self.max_tokens, dtype=np.int64)
         self.cached = 0
+        self.indivisible: abc.Container[int] = ()  # positions that must be in the same pass as the one before them
         self.random = random.Random(params.seed)
         self.completion = Completion()
         self.matcher: Matcher | None = None
@@ -59,6 +65,8 @@ class Sequence:
         """Add a sampled token, and check the stop conditions."""
         completion, token = self.completion, sampled.token
         self.tokens.append(token)
+        if self.keys is not self.tokens:
+            self.keys.append(token)
         completion.token_ids.append(token)
         completion.logprobs.append(sampled.logprob)
         if self.params.top_logprobs:

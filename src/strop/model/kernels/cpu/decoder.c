@@ -68,10 +68,11 @@ static void add_to_stream(Stream *s, const float *input, int64_t width, const Pa
 
 // x[tokens, hidden] goes through the layers in place. `matrices` has MATRICES for each layer, and one more to
 // prefetch. `cache` has each layer's keys and values. `cache_attention` describes them and the three index arrays.
+// `added` is [levels, tokens, hidden], and its level i is added to x after layer i.
 void decoder_layers(float *x, const float *cos, const float *sin, const Layer *layers, const Packed *matrices,
                     unit *const *cache, const int64_t *table, const int64_t *starts, const int64_t *positions,
-                    const int64_t *slots, const Kept *kept, int64_t tokens, int64_t count,
-                    int64_t head_dim, int64_t pairs, int64_t capacity, int64_t bf16,
+                    const int64_t *slots, const Kept *kept, const float *added, int64_t levels,
+                    int64_t tokens, int64_t count, int64_t head_dim, int64_t pairs, int64_t capacity, int64_t bf16,
                     int64_t activation, double eps, double attention_scale, double residual_scale) {
     const int64_t hidden = matrices[DOWN].outputs, inner = matrices[UP].outputs;
     const int64_t heads = matrices[QUERY].outputs / head_dim, kv_heads = matrices[KEY].outputs / head_dim;
@@ -113,6 +114,8 @@ void decoder_layers(float *x, const float *cos, const float *sin, const Layer *l
         LINEAR(input, GATE, a), LINEAR(input, UP, b);
         glu(a, b, a, tokens * inner, activation);
         add_to_stream(&stream, a, inner, w + DOWN, layer->after_mlp);
+        for (int64_t at = 0; i < levels && at < tokens * hidden; at += LANES)
+            AT(x + at) += AT(added + i * tokens * hidden + at);
     }
     free(a);
 }
