@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -87,26 +88,27 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
         return value
 
 
-def to_json(value: Any, *, ensure_ascii: bool = True) -> str:
+def to_json(value: Any, *, ensure_ascii: bool = True, default: Callable[[Any], Any] | None = None) -> str:
     """JSON text for any value from a user's code. Keys, values and cycles that JSON cannot hold become text."""
+    default = default or jsonable
     try:
-        return json.dumps(value, default=jsonable, ensure_ascii=ensure_ascii)
+        return json.dumps(value, default=default, ensure_ascii=ensure_ascii)
     except Exception:
-        return json.dumps(_plain(value, ()), ensure_ascii=ensure_ascii)
+        return json.dumps(_plain(value, (), default), ensure_ascii=ensure_ascii)
 
 
-def _plain(value: Any, ancestors: tuple[int, ...]) -> Any:
+def _plain(value: Any, ancestors: tuple[int, ...], default: Callable[[Any], Any]) -> Any:
     if id(value) in ancestors or len(ancestors) > MAX_DEPTH:
         return "..."
     inner = (*ancestors, id(value))
     try:
         if isinstance(value, dict):
-            return {str(_plain(key, inner)): _plain(item, inner) for key, item in value.items()}
+            return {str(_plain(key, inner, default)): _plain(item, inner, default) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [_plain(item, inner) for item in value]
+            return [_plain(item, inner, default) for item in value]
         if isinstance(value, str | int | float | None):
             return json.loads(json.dumps(value))  # which fails for an integer of thousands of digits
-        return _plain(jsonable(value), inner)
+        return _plain(default(value), inner, default)
     except Exception:
         return type(value).__name__
 

@@ -15,6 +15,7 @@ from strop.run.checkpoints import Checkpoints
 from strop.run.ownership import MARKER, OwnedFolder, read_marker, update_marker
 from strop.run.warnings import comparable
 from strop.storage.files import append_text, read_lines, remove_drafts, write_text
+from strop.storage.images import IMAGES, ImageStore
 from strop.storage.locks import locked
 from strop.storage.paths import Location
 
@@ -54,7 +55,7 @@ def claim(path: Location, command: str) -> Iterator[Location]:
             refuse_taken(held, _OUR_NAMES)
             start_marker(held, command)
         if isinstance(path, Path):
-            for folder in (path, path / "checkpoints", path / "traces"):
+            for folder in (path, path / "checkpoints", path / "traces", path / IMAGES):
                 remove_drafts(folder)
         yield held
 
@@ -89,6 +90,7 @@ class RunDirectory:
         self.model = path / "model"
         self.model_files = OwnedFolder(path, "model", self._written_by_first_release, _WEIGHTS.fullmatch)
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.images = ImageStore(path)
         self._metrics = path / "metrics.jsonl"
         self.last_row: dict[str, Any] = {}
         self._changed = False  # whether the next row is the first with other tasks or rewards

@@ -57,7 +57,8 @@ class RunLogger:
             advantages = plan.advantages[index] if plan else [None] * len(group.traces)
             for trace, advantage in zip(group.traces, advantages, strict=True):
                 place = {"step": step, "split": split, "env": group.env, "group": index}
-                lines.append(trace_line(trace, large_tasks, **place, advantage=advantage, trained=trace in trained))
+                outcome = {"advantage": advantage, "trained": trace in trained}
+                lines.append(trace_line(trace, large_tasks, self.directory.images.add, **place, **outcome))
         self.directory.add_traces(split, step, lines)
         if rows := list(islice(sample_rows(groups), self.settings.samples)):
             for logger in self._loggers:

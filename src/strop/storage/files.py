@@ -17,8 +17,8 @@ from strop.storage.paths import Location, StoredPath, sizes
 
 PARTIAL = ".partial"
 _OUR_DRAFT = re.compile(
-    r"\.((run|origin|results|wandb)\.json|config\.toml|(metrics|train|eval)(-\d+)?\.jsonl|model|traces|step-\d+)"
-    r"(\.old)?\.partial"
+    r"\.((run|origin|results|wandb)\.json|config\.toml|(metrics|train|eval)(-\d+)?\.jsonl|model|traces|step-\d+"
+    r"|[0-9a-f]{32}\.(png|jpeg|webp|gif))(\.old)?\.partial"
 )
 
 
@@ -37,13 +37,18 @@ def write_text(path: Location, text: str) -> None:
     with suppress(OSError):
         if path.read_bytes() == text.encode():
             return
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Location, data: bytes) -> None:
+    """Write a file atomically."""
     if isinstance(path, StoredPath):
-        path.write_bytes(text.encode())
+        path.write_bytes(data)
         return
     with writing(path):
         path.parent.mkdir(exist_ok=True)
         draft = _draft(path)
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(data)
         _sync(draft)
         draft.replace(path)
 

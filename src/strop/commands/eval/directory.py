@@ -22,6 +22,7 @@ from strop.run.directory import TRACE_FILE, claim, refuse_taken, start_marker
 from strop.run.inputs import changed_inputs, environment_digests
 from strop.run.ownership import MARKER, OwnedFolder, read_marker, update_marker
 from strop.storage.files import write_text, writing
+from strop.storage.images import IMAGES, images_named_in
 
 log = logging.getLogger("strop")
 
@@ -90,6 +91,7 @@ def move_evaluation_aside(path: Path, command: str) -> None:
         earlier = [f"{EARLIER}/{file.name}" for file in path.glob(f"{EARLIER}/*") if _EARLIER_FILE.fullmatch(file.name)]
         names = [RESULTS, "traces/eval.jsonl", *rescored, *earlier, "tokenizer/tokenizer.json", "config.toml", ORIGIN]
         names = [name for name in names if (path / name).exists()]
+        names += images_named_in(path, (name for name in names if name.endswith(".jsonl")))
         refuse_taken(target, names)
         target.mkdir(parents=True, exist_ok=True)
         write_text(target / MARKER, (path / MARKER).read_text())
@@ -97,7 +99,7 @@ def move_evaluation_aside(path: Path, command: str) -> None:
             (target / name).parent.mkdir(exist_ok=True)
             (path / name).rename(target / name)
         start_marker(path, command)
-        for name in ("traces", "tokenizer", EARLIER):
+        for name in ("traces", "tokenizer", IMAGES, EARLIER):
             with suppress(OSError):  # it holds files of the user's
                 (path / name).rmdir()
     log.info("The evaluation that was in %s is now in %s.", path, target)

@@ -18,7 +18,7 @@ from strop.commands.config import Config
 from strop.commands.eval.directory import EARLIER, rescored_traces
 from strop.commands.eval.results import Outcome, outcome_of, summary
 from strop.core.concurrency import for_each
-from strop.core.errors import UsageError
+from strop.core.errors import InvalidImage, UsageError
 from strop.core.paths import user_path
 from strop.core.records import checked_trace, trace_line, with_full_tasks
 from strop.core.sampler import derive_seed
@@ -28,6 +28,7 @@ from strop.envs.env import Env, GroupEnv, add_group_rewards, has_group_rewards, 
 from strop.rewards.reward import GroupReward
 from strop.run.directory import TRACE_FILE
 from strop.storage.files import PARTIAL, read_lines, writing
+from strop.storage.images import ImageStore, with_images
 
 log = logging.getLogger("strop")
 
@@ -47,7 +48,9 @@ def read_traces(file: Path) -> Iterator[tuple[Place, str, Trace]]:
         try:
             place = {"env": record["env"], "group": record["group"]}
             found = place | {key: record[key] for key in _PLACE_KEYS if key in record}, record["task_id"]
-            trace = checked_trace(record)
+            trace = checked_trace(with_images(record, file.parent.parent))
+        except InvalidImage as error:
+            raise InvalidImage(f"{file}, line {number}: {error}") from None
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"{file}, line {number} is not a trace that strop saved.") from None
         yield *found, trace
@@ -106,6 +109,7 @@ class Evaluation:
         self._envs = envs
         self._tasks = tasks
         self._file = directory / "traces" / "eval.jsonl"
+        self._images = ImageStore(directory)
         self._outcomes: dict[RolloutId, Outcome | None] = {
             RolloutId(name, group, sample): None
             for name in tasks
@@ -145,7 +149,7 @@ class Evaluation:
                 self._append(draft, key, trace)
             elif task_id != (task := self._tasks[key.env][key.group]).id:  # the tasks have changed
                 (earlier := self._file.parents[1] / EARLIER).mkdir(exist_ok=True)
-                _append_line(earlier / "replaced-traces.jsonl", trace_line(trace, **place))
+                _append_line(earlier / "replaced-traces.jsonl", trace_line(trace, store=self._images.add, **place))
             elif _episode_finished(trace, self._envs[key.env]):
                 trace.task = task  # the saved task lost its Python types in JSON
                 as_saved[key] = replace(trace, info=dict(trace.info))
@@ -225,7 +229,8 @@ class Evaluation:
         return await summary(tasks) | {"tasks_available": len(env.eval_tasks or env.tasks)}
 
     def _append(self, file: Path, key: RolloutId, trace: Trace) -> None:
-        _append_line(file, trace_line(trace, self._large_tasks, step=0, split="eval", **key._asdict()))
+        line = trace_line(trace, self._large_tasks, self._images.add, step=0, split="eval", **key._asdict())
+        _append_line(file, line)
 
 
 def trace_files(source: str) -> list[Path]:
@@ -254,6 +259,7 @@ async def rescore_files(
     before: dict[str, dict[tuple[str, int], list[float]]] = defaultdict(lambda: defaultdict(list))
     others: set[str] = set()
     large_tasks: dict[str, set[str]] = defaultdict(set)
+    images = ImageStore(directory)
 
     def scored_together(file: Path) -> Iterator[tuple[str, str, list[tuple[Place, str, Trace]]]]:
         """Each trace alone, or whole groups for an environment that has group rewards."""
@@ -278,7 +284,8 @@ async def rescore_files(
         await add_group_rewards([trace for _, _, trace in saved], envs[name], seconds)
         for place, _, trace in saved:
             groups[name][file_name, place["group"]].append(await outcome_of(trace, envs[name]))
-            _append_line(Path(str(draft), f"{file_name}.jsonl"), trace_line(trace, large_tasks[file_name], **place))
+            line = trace_line(trace, large_tasks[file_name], images.add, **place)
+            _append_line(Path(str(draft), f"{file_name}.jsonl"), line)
 
     with rescored_traces(directory).replacing() as draft:
         await for_each(chain.from_iterable(map(scored_together, files)), score, SCORED_AT_ONCE)
