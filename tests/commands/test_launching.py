@@ -5,7 +5,7 @@ import pytest
 import strop
 from strop.commands import launching
 from strop.commands.config import resolve
-from strop.commands.launching import obstacle, role_settings, roles_of
+from strop.commands.launching import role_settings, roles_of, why_not_portable
 from strop.core.settings import stored
 from strop.ipc.process import take_over
 from tests.commands.nodes import FakeNode, launch_on
@@ -112,7 +112,7 @@ def test_each_run_has_a_key_of_its_own(launch):
     ],
 )
 def test_what_cannot_cross_a_process_is_named(launch, env, reason):
-    assert reason in obstacle(config(env=[env]))
+    assert reason in why_not_portable(config(env=[env]))
     with pytest.raises(strop.UsageError, match="cannot run in another process"):
         launch(env=[env], launch={"env_workers": 1})
 

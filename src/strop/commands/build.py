@@ -34,7 +34,6 @@ from strop.model import lora
 from strop.model.device import choose_device, compute, compute_dtype, device_memory, keep_freed_memory, rank_device
 from strop.model.hub import locate
 from strop.model.loading import load_model, load_processor, load_tokenizer, read_limits
-from strop.model.lora import without_adapter
 from strop.model.model import Model
 from strop.model.shape import read_shape
 from strop.orchestrator.rollouts import RolloutRunner
@@ -79,7 +78,7 @@ async def open_sampler(
     if isinstance(trainer, Trainer) and not topology.servers:
         model, activations = trainer.model, None
         if model.lora:
-            model = without_adapter(model)
+            model = lora.without_adapter(model)
         # A synchronous run never samples during an update, so only an asynchronous one needs its own copy.
         elif config.rollout.max_staleness:
             model = copy.deepcopy(model)
@@ -155,9 +154,8 @@ def load_template(config: Config) -> Template:
 
 
 def prompt_tokens(template: Template, env: Env, task: Task) -> int:
-    tools = toolbox_of(env)
-    variables = template_variables(task)
-    return len(template.prompt_ids(task.messages, tools.schemas if tools else None, variables)) if task.messages else 0
+    messages, tools, variables = task.messages, toolbox_of(env), template_variables(task)
+    return len(template.prompt_ids(messages, tools.schemas if tools else None, variables)) if messages else 0
 
 
 def typical_prompt_tokens(template: Template, envs: Iterable[Env]) -> int | None:
@@ -213,7 +211,7 @@ def build_trainer(config: Config, local_rank: int | None = None, memory: MemoryM
     gradient = Gradient(model, objective.loss, config.objective.needs_entropy, memory.chunk_logits)
     optimizer = Optimizer(model, dtype, config.optimizer, bool(settings.offload_optimizer))
     # With LoRA, the temporaries of each step would fragment the heap further.
-    returns_memory = memory.is_small or (device.type == "cpu" and bool(model.lora))
+    returns_memory = memory.saves_memory or (device.type == "cpu" and bool(model.lora))
     return Trainer(gradient, optimizer, settings, frozen, returns_memory)
 
 

@@ -1,8 +1,9 @@
 """`strop export`: write one of a run's checkpoints as a Hugging Face model, with the code that writes `model/`."""
 
-import json
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from strop.commands.config import Config
@@ -14,7 +15,7 @@ from strop.model.hub import CheckpointBase, has_base, local_folder
 from strop.run.checkpoints import Checkpoint
 from strop.run.directory import RunDirectory
 from strop.run.display import showing
-from strop.run.ownership import MARKER, read_marker
+from strop.run.ownership import read_marker
 from strop.storage.files import draft_folder, move_files
 from strop.storage.paths import fetched, is_url, located, sizes
 from strop.tinker.checkpoints import Saved, TinkerCheckpoints
@@ -22,6 +23,9 @@ from strop.tinker.checkpoints import Saved, TinkerCheckpoints
 log = logging.getLogger("strop")
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+Writer = Callable[[Path, str, bool], None]
+"""Writes one checkpoint to a folder, given the dtype and whether to write only the adapter."""
 
 
 def export(run: str, to: str, step: str | None, dtype: str, adapter: bool) -> None:
@@ -33,27 +37,26 @@ def export(run: str, to: str, step: str | None, dtype: str, adapter: bool) -> No
         raise UsageError(f"--to {to} must be a local folder that is new or empty, so that nothing is overwritten.")
     if adapter and dtype != "float32":
         raise UsageError("An adapter is always written in float32. Leave out --dtype.")
-    if not is_url(run) and (found := _tinker_checkpoint(local_folder(run), step)):
-        with showing("step"), draft_folder(target) as draft:
-            _write_tinker(Path(str(draft)), *found, dtype, adapter)
+    with showing("step"):
+        name, write = _tinker_checkpoint(run, step) or _run_checkpoint(run, step, adapter)
+        with draft_folder(target) as draft:
+            write(Path(str(draft)), dtype, adapter)
             move_files(draft, target, list(sizes(draft)))
-        print(f"The {'adapter' if adapter else 'model'} of {found[0]} is in {to}")
-        return
+    print(f"The {'adapter' if adapter else 'model'} of {name} is in {to}")
+
+
+def _run_checkpoint(run: str, step: str | None, adapter: bool) -> tuple[str, Writer]:
     if not is_url(run) and (folder := local_folder(run)).parent.name == "checkpoints" and step is None:
         run, step = str(folder.parents[1]), folder.name.removeprefix("step-")
     directory = RunDirectory(located(run))
     try:
-        command = json.loads((directory.path / MARKER).read_text())["command"]
-        config = recorded_settings(directory.path)
+        command, config = read_marker(directory.path)["command"], recorded_settings(directory.path)
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(f"{run} is not a run. Give the output_dir of `strop rl` or `strop sft`.") from None
     if adapter and not config.lora.rank:
         raise UsageError(f"{run} trained every weight, so it has no adapter. Leave out --adapter.")
-    with showing("step"), draft_folder(target) as draft:
-        checkpoint = _chosen(directory, step)
-        _write(Path(str(draft)), directory, checkpoint, config, command, dtype, adapter)
-        move_files(draft, target, list(sizes(draft)))
-    print(f"The {'adapter' if adapter else 'model'} of step {checkpoint.step} is in {to}")
+    checkpoint = _chosen(directory, step)
+    return f"step {checkpoint.step}", partial(_write, directory, checkpoint, config, command)
 
 
 def _chosen(directory: RunDirectory, step: str | None) -> Checkpoint:
@@ -78,7 +81,7 @@ def _chosen(directory: RunDirectory, step: str | None) -> Checkpoint:
 
 
 def _write(
-    folder: Path, run: RunDirectory, checkpoint: Checkpoint, config: Config, command: str, dtype: str, adapter: bool
+    run: RunDirectory, checkpoint: Checkpoint, config: Config, command: str, folder: Path, dtype: str, adapter: bool
 ) -> None:
     import torch  # which takes seconds, so checks come first
 
@@ -93,7 +96,7 @@ def _write(
     base, cpu = CheckpointBase.read(checkpoint.folder), torch.device("cpu")
     source = base.locate(checkpoint.folder)
     base.check_unchanged(checkpoint.folder)
-    # Trained weights stream from the checkpoint's files. A base that is itself merged was rounded for training.
+    # The base stays memory-mapped, unless it must be quantised or rounded to the compute dtype as it was in training.
     quantize = None if adapter else config.lora.quantize
     loaded_dtype = compute_dtype(cpu, config.dtype) if quantize or (base.lora and has_base(source)) else None
     model = load_model(source, cpu, loaded_dtype, quantize=quantize)
@@ -116,8 +119,8 @@ def _write(
         finish_model(folder, stored(config), command, rows, load_template(original).tokenizer, stop_id)
 
 
-def _tinker_checkpoint(folder: Path, name: str | None) -> tuple[Path, Saved] | None:
-    """The newest checkpoint within `folder`, if that is in the `output_dir` of `strop tinker`.
+def _tinker_checkpoint(run: str, name: str | None) -> tuple[str, Writer] | None:
+    """The newest checkpoint within the folder `run`, if that is in the `output_dir` of `strop tinker`.
 
     `name` is a checkpoint's name, its `tinker://` path, or its step.
     """
@@ -127,7 +130,9 @@ def _tinker_checkpoint(folder: Path, name: str | None) -> tuple[Path, Saved] | N
             return read_marker(path)["command"] == "tinker"
         return False
 
-    folder = folder.resolve()
+    if is_url(run):
+        return None
+    folder = local_folder(run).resolve()
     if (root := next(filter(is_output_dir, [folder, *folder.parents[:3]]), None)) is None:
         return None
     checkpoints = TinkerCheckpoints(root)
@@ -135,11 +140,11 @@ def _tinker_checkpoint(folder: Path, name: str | None) -> tuple[Path, Saved] | N
     within = [each for each in found if each.is_relative_to(folder)]
     named = [each for each in within if name in (None, each.name, found[each][0])]
     for each in named or [each for each in within if name == str(found[each][1].step)]:
-        return each, found[each][1]
+        return str(each), partial(_write_tinker, each, found[each][1])
     raise UsageError(f"{folder} has no checkpoint{f' of the name or step {name}' if name else ''}.")
 
 
-def _write_tinker(folder: Path, checkpoint: Path, saved: Saved, dtype: str, adapter: bool) -> None:
+def _write_tinker(checkpoint: Path, saved: Saved, folder: Path, dtype: str, adapter: bool) -> None:
     import torch
 
     from strop.model import export, lora

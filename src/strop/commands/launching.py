@@ -54,7 +54,7 @@ def role_settings(source: Source) -> tuple[Config, Topology]:
     return config, Topology(**handed["topology"]) if handed.get("topology") else topology_of(config)
 
 
-def obstacle(config: Config) -> str | None:
+def why_not_portable(config: Config) -> str | None:
     """Why another process could not load the environments from these settings, if it could not."""
     for index, env in enumerate(config.env):
         if env.name.startswith(("python:", "__main__:")):
@@ -199,7 +199,7 @@ def _launch(config: Config, roles: Sequence[Role], for_tinker: bool = False) -> 
 
 
 def _require_portable(config: Config, subject: str) -> None:
-    if reason := obstacle(config):
+    if reason := why_not_portable(config):
         raise UsageError(f"{subject} cannot run in another process, because {reason}. Move that into a file.")
 
 

@@ -25,14 +25,17 @@ USABLE = {"cpu": 0.8, "mps": 0.9, "cuda": 0.92}  # the rest is for other program
 SHARED_GPU_CACHE = 0.2  # of the free memory, beside a trainer in another process
 ASSUMED_PROMPT_TOKENS = 512  # for a process that does not see the tasks
 MIN_MICROBATCH = 384  # activation checkpointing is faster than micro-batches of fewer tokens
-MAX_GPU_MICROBATCH, MAX_GPU_CHUNK_LOGITS = 16_384, 2**28  # larger ones are no faster
-# On a CPU, `lora.quantize` and bfloat16 precision ask for little memory, so the rest is kept small as well.
+MAX_GPU_MICROBATCH, MAX_GPU_CHUNK_LOGITS = 16_384, 2**28  # guesses, not yet tuned on a GPU
+# On a CPU, a user who sets `lora.quantize` or bfloat16 precision is short of memory, so these are capped too.
 SMALL_ACTIVATION_BYTES, SMALL_CACHE_BYTES = 0.6 * GIB, GIB
 
 
 @dataclass(frozen=True)
 class Workload:
-    """In tokens: a sequence that is sure to come, the longest that may, and the most that a step trains and samples."""
+    """Token counts. A sequence of length `certain` is sure to occur, and none is longer than `longest`.
+
+    `trained` and `sampled` are the most tokens that one step trains on and keeps in the KV cache.
+    """
 
     certain: int
     longest: int
@@ -84,15 +87,15 @@ class MemoryModel:
         return sized
 
     def parts(self) -> dict[str, float]:
-        """The parts of the peak. Sampling, training and the export take turns, so the later count only their excess."""
+        """The parts of the peak. Sampling, training and the export take turns, so each counts only its excess."""
         training = self._freed_gradients + self._activations(self._microbatch)
         sampling = self._sampler_copies + min(self.config.inference.cache_bytes, self._wanted_cache)
-        sampling = max(sampling - training, 0) if self._takes_turns else sampling
+        sampling = max(sampling - training, 0) if self._is_synchronous else sampling
         return {
             "weights and optimizer": self._weights + self._freed_gradients,
             "activations": training - self._freed_gradients,
             "cache": sampling * self.has_sampler,
-            "sampler's activations": self._reused,
+            "sampler's activations": self._reused_activations,
             "export": max(self._export - training - sampling * self.has_sampler, 0),
             "libraries": self._libraries,
         }
@@ -104,7 +107,7 @@ class MemoryModel:
     @property
     def chunk_logits(self) -> int:
         if self.device.kind != "cuda":
-            return CHUNK_LOGITS // 2 if self.is_small else CHUNK_LOGITS
+            return CHUNK_LOGITS // 2 if self.saves_memory else CHUNK_LOGITS
         return min(MAX_GPU_CHUNK_LOGITS, max(CHUNK_LOGITS, 1 << (self.device.bytes // 256).bit_length() - 1))
 
     def sized(self) -> Self:
@@ -122,9 +125,9 @@ class MemoryModel:
 
     def require_fit(self) -> None:
         """Refuse a run that cannot fit, and warn of one that fits only while its replies are short."""
-        if (least := self._least(self.work.certain)) > self.device.bytes:
+        if (least := self._least_peak(self.work.certain)) > self.device.bytes:
             raise UsageError(f"{self._shortfall(least)} {self.remedy()}")
-        if (least := self._least(self.work.longest)) > self.device.bytes:
+        if (least := self._least_peak(self.work.longest)) > self.device.bytes:
             log.warning(
                 "Sequences of %d tokens will not fit. %s %s", self.work.longest, self._shortfall(least), self.remedy()
             )
@@ -134,7 +137,7 @@ class MemoryModel:
         found = [
             " and ".join(settings)
             for settings, model in self._alternatives()
-            if model._least(self.work.longest) <= self._usable
+            if model._least_peak(self.work.longest) <= self._usable
         ]
         if not found:
             return "Use a smaller model, shorter sequences, or a device with more memory."
@@ -159,10 +162,10 @@ class MemoryModel:
             for ranks in (trainer.processes * factor for factor in (2, 4, 8)):
                 yield [*given, f"trainer.processes = {ranks}"], base._with("trainer", processes=ranks)
 
-    def _least(self, tokens: int) -> float:
+    def _least_peak(self, tokens: int) -> float:
         """The peak with sequences of at most this length, and only as many at a time as the settings demand."""
         model = replace(self, work=Workload(tokens, tokens, tokens, tokens)).sized()
-        return model.peak - model._reused
+        return model.peak - model._reused_activations
 
     def _shortfall(self, needed: float) -> str:
         return (
@@ -191,15 +194,15 @@ class MemoryModel:
         if self.config.inference.cache_gib or not self.has_sampler:
             return self
         room = self._usable - self._weights - self._libraries - self._sampler_copies
-        if not self._takes_turns:
+        if not self._is_synchronous:
             room -= self._freed_gradients + self._activations(self._microbatch)
-        room = min(room, SMALL_CACHE_BYTES) if self.is_small else room
+        room = min(room, SMALL_CACHE_BYTES) if self.saves_memory else room
         return self._with("inference", cache_gib=cache_gib(room, self.shape, self.device, self.work.longest))
 
     def _with_reuse(self) -> Self:
         if (given := self.config.inference.activations_gib) is not None:
             return self._with("inference", activations_gib=min(given, self.device.bytes / GIB))
-        if not self._can_reuse or self.is_small or self.config.trainer.recompute or has_address_limit():
+        if not self._can_reuse or self.saves_memory or self.config.trainer.recompute or has_address_limit():
             return self
         room = min(self._usable - self.peak, self.device.bytes / 3)
         # Replies are often much shorter than their limit, but a step that does not fit reuses nothing.
@@ -209,11 +212,11 @@ class MemoryModel:
     @property
     def _can_reuse(self) -> bool:
         """Whether the trainer can reuse the sampler's activations."""
-        shares_model = self.has_sampler and self._takes_turns and not self.config.lora.rank
+        shares_model = self.has_sampler and self._is_synchronous and not self.config.lora.rank
         return shares_model and self.device.kind == "cpu" and self.shape.is_dense_decoder
 
     @property
-    def _reused(self) -> float:
+    def _reused_activations(self) -> float:
         wanted = self.work.trained * self.shape.output_bytes(self.device.itemsize)
         return min((self.config.inference.activations_gib or 0) * GIB, wanted) * self._can_reuse
 
@@ -222,29 +225,29 @@ class MemoryModel:
         return USABLE[self.device.kind] * self.device.bytes
 
     @property
-    def is_small(self) -> bool:
+    def saves_memory(self) -> bool:
         """Whether the run should take little memory even where there is more."""
         asked = self.config.lora.quantize or self.config.optimizer.precision == "bfloat16"
         return bool(asked) and self.device.kind == "cpu"
 
     @property
-    def _takes_turns(self) -> bool:
-        """A synchronous run frees the cache before it trains."""
+    def _is_synchronous(self) -> bool:
+        """Such a run frees the KV cache before it trains, so the two never take memory at once."""
         return not self.config.rollout.max_staleness
 
     @property
     def _activation_budget(self) -> float:
         room = self._usable - self._weights - self._freed_gradients - self._libraries
-        if self.has_sampler and not self._takes_turns:
+        if self.has_sampler and not self._is_synchronous:
             room -= self._sampler_copies + 2 * self.work.longest * self._cache_token_bytes
-        return min(room, SMALL_ACTIVATION_BYTES) if self.is_small else room
+        return min(room, SMALL_ACTIVATION_BYTES) if self.saves_memory else room
 
     @property
     def _libraries(self) -> float:
         return LIBRARY_BYTES + QUANTIZER_BYTES * (self.device.kind != "cuda" and bool(self.config.lora.quantize))
 
     @property
-    def _trained(self) -> int:
+    def _trained_parameters(self) -> int:
         lora, (dense, experts) = self.config.lora, self.shape.adapter_widths
         return lora.rank * (dense + experts * lora.experts) or self.shape.parameters
 
@@ -263,7 +266,7 @@ class MemoryModel:
 
     @property
     def _freed_gradients(self) -> float:
-        return self._trained * self._gradient_itemsize * self._is_compact
+        return self._trained_parameters * self._gradient_itemsize * self._is_compact
 
     @property
     def _weights(self) -> float:
@@ -281,7 +284,7 @@ class MemoryModel:
         # A rank all-gathers the embedding, the LM head and two blocks, and reduces their gradients in float32.
         gathered = shape.parameters - shape.linear_parameters * (1 - 2 / shape.layers)
         gathered *= (itemsize if config.lora.rank else 2 * itemsize + 4) * (ranks > 1)
-        return (each * self._trained + frozen + base) / ranks + gathered
+        return (each * self._trained_parameters + frozen + base) / ranks + gathered
 
     @property
     def _microbatch(self) -> int:

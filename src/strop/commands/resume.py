@@ -105,14 +105,11 @@ def _at_recorded_revision(config: Config, path: Location) -> Config:
     """The settings with the hub model pinned to the commit that the run began with, if the hub has moved on."""
     with suppress(OSError, KeyError, TypeError, ValueError):
         revision = read_marker(path)["model"]["revision"]
-        if model_identity(config.model).get("revision", revision) != revision and not _revision_changed(config, path):
+        has_moved = model_identity(config.model).get("revision", revision) != revision
+        if has_moved and "model" not in (changed_settings(path, config) or {}):
             log.info("%s has a newer revision on the hub. The run goes on from %s.", config.model, revision)
             return config.model_copy(update={"model": f"{split_revision(config.model)[0]}@{revision}"})
     return config
-
-
-def _revision_changed(config: Config, path: Location) -> bool:
-    return "model" in (changed_settings(path, config) or {})
 
 
 def _check_results(directory: RunDirectory, config: Config, checkpoint: Checkpoint | None) -> None:

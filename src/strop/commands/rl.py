@@ -9,7 +9,7 @@ from rich.progress import Progress
 
 from strop.commands.config import Config, OnStep, Source, check_stopping, check_trainable, load_envs, resolve
 from strop.commands.eval.directory import move_evaluation_aside
-from strop.commands.launching import in_slurm_job, launch_all, launch_others, obstacle, role_settings, submit
+from strop.commands.launching import in_slurm_job, launch_all, launch_others, role_settings, submit, why_not_portable
 from strop.commands.resume import CHANGEABLE, as_recorded, prepare_run
 from strop.core.errors import UsageError
 from strop.core.garbage import gc_paused
@@ -44,7 +44,7 @@ def rl(config: Source, *, on_step: OnStep | None = None) -> RunResult:
         if settings.launch.mode == "slurm":  # load the environments now, to report a mistake before the job queues
             return submit(_with_output_dir(settings, _load(settings, objects)), "rl")
         if settings.launch.mode != "inline":
-            if not (reason := "on_step is a function of this process" if on_step else obstacle(settings)):
+            if not (reason := "on_step is a function of this process" if on_step else why_not_portable(settings)):
                 if settings.output_dir:  # every role must load the same revision
                     settings = as_recorded(settings, located(settings.output_dir))
                 return read_result(launch_all(settings, progress))

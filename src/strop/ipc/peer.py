@@ -145,7 +145,7 @@ class Peer:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             asked, health = time.monotonic(), await self.health()
-            # A peer that froze before it died gets a head start, so that it is named before those that it took along.
+            # Count a slow check towards the limit, so that a peer that froze and died is blamed before its dependants.
             waited = 0 if health == "up" else min(time.monotonic() - asked, DEATH_SECONDS / 2)
             refused = refused + POLL_SECONDS + waited if health == "refused" else waited
             if refused >= DEATH_SECONDS:

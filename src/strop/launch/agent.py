@@ -165,7 +165,7 @@ def report_error(error: StropError) -> bool:
 async def heartbeat(state: Callable[[], dict[str, Any]], patience_seconds: float) -> AsyncIterator[None]:
     """Show the launcher that this role is alive, and send it `state()`. The orchestrator has no /health to poll.
 
-    A thread beats, because a save may block the event loop. It stops once that has lasted `patience_seconds`.
+    A thread sends the beats, because a save may block the event loop. They stop if it blocks for `patience_seconds`.
     """
     if not (link := link_to_agent()):
         yield

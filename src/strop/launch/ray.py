@@ -31,7 +31,7 @@ def on_ray(job: Job) -> Iterator[Placement]:
 
         wanted, hosts = bundles(job.roles, job.device, ray.cluster_resources()), {}
         if wanted:
-            # Whole machines' GPUs are hard to come by, so they are packed. Cores are better spread.
+            # Pack GPU roles onto few machines, to leave others wholly free. Spread CPU roles, to use more cores.
             packing = "PACK" if any("GPU" in each for each in wanted.values()) else "SPREAD"
             group = ray.util.placement_group(list(wanted.values()), packing)
             stack.callback(ray.util.remove_placement_group, group)

@@ -69,7 +69,8 @@ class Supervisor:
         self._quiet_polls = self._quiet_polls + 1 if previous == self._heartbeat else 0
         self._check(orchestrator, silent=_is_training(orchestrator) and self._quiet_polls > 0)
         seconds = self._settings.startup_seconds
-        if not _is_training(orchestrator) and self._quiet_polls * POLL_SECONDS > seconds + 5:  # its own error is better
+        # Five more seconds let the orchestrator report its own timeout, which names the role that it waited for.
+        if not _is_training(orchestrator) and self._quiet_polls * POLL_SECONDS > seconds + 5:
             awaited = "end" if self._heartbeat else "come up"
             raise RunError(f"The orchestrator did not {awaited} in {seconds:g} seconds (launch.startup_seconds).")
         return orchestrator.exit_code == 0

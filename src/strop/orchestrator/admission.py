@@ -17,13 +17,13 @@ class Admission:
 
     def __init__(self, capacity: float = math.inf) -> None:
         self._free = capacity
-        self._line = asyncio.Lock()
+        self._first_in_queue = asyncio.Lock()
         self._released = asyncio.Event()
 
     @asynccontextmanager
     async def group(self, sampler: Sampler, size: int) -> AsyncIterator[Sampler]:
         """Wait until a group of `size` rollouts may start, and yield the sampler that they must use."""
-        async with self._line:
+        async with self._first_in_queue:
             while self._free <= 0:
                 self._released.clear()
                 await self._released.wait()

@@ -13,7 +13,7 @@ from strop.core.batch import Batch
 from strop.core.errors import PromptTooLong, RunError, StropError, UsageError
 from strop.core.sampler import derive_seed
 from strop.core.task import label_of, to_json
-from strop.core.trace import Group, reward_seconds, truncation_of
+from strop.core.trace import Group, Trace, reward_seconds, truncation_of
 from strop.envs.env import Env
 from strop.orchestrator.loop import Logger, Metrics
 from strop.orchestrator.rollouts import RolloutRunner, Rollouts
@@ -42,14 +42,14 @@ class RolloutSource:
 
     async def next_batch(self, step: int) -> Batch:
         async with self._sampling_context():
-            self._groups, self._sampling = await self._rollouts.take(version=step - 1)
+            self._groups, self._sampling_metrics = await self._rollouts.take(version=step - 1)
         self._plan = self._objective.plan(self._groups, derive_seed(self._seed, "train_fraction", step))
         return self._plan.batch
 
     def report(self, step: int, stats: Metrics) -> Metrics:
         self._logger.traces(step, "train", self._groups, self._plan)
         measured = training_metrics(self._groups, self._envs, step - 1)
-        return {**measured, "signal": self._plan.signal, **self._sampling, **stats}
+        return {**measured, "signal": self._plan.signal, **self._sampling_metrics, **stats}
 
     def failure(self, steps: int) -> StropError | None:
         traces = [trace for group in self._groups for trace in group.traces]
@@ -66,7 +66,7 @@ class RolloutSource:
     async def evaluate(self, step: int) -> Metrics:
         if groups := await self._evaluation.run():
             self._logger.traces(step, "eval", groups)
-        return scores_by_env(groups, self._envs, "eval")
+        return scores_by_env(groups, answers_found(groups, self._envs), "eval")
 
     async def close(self) -> None:
         await self._rollouts.close()
@@ -94,7 +94,18 @@ class Evaluation:
             return await self._runner.group(name, env, env.eval_tasks[index], self._settings.samples, seed)
 
 
-def scores(groups: Sequence[Group], envs: Mapping[str, Env]) -> Metrics:
+def answers_found(groups: Sequence[Group], envs: Mapping[str, Env]) -> dict[Trace, bool]:
+    """For each rollout that has a reply, whether its environment's extractor finds an answer in it."""
+    extractors = {name: extractor_of(env.rewards) for name, env in envs.items()}
+    return {
+        trace: has_answer(trace.reply, extractors[group.env])
+        for group in groups
+        for trace in group.traces
+        if trace.nodes
+    }
+
+
+def scores(groups: Sequence[Group], answered: Mapping[Trace, bool]) -> Metrics:
     """Mean rewards of the rollouts that have them, the count of failures, and the replies' lengths and endings."""
     traces = [trace for group in groups for trace in group.traces]
     parts = defaultdict(list)
@@ -102,12 +113,6 @@ def scores(groups: Sequence[Group], envs: Mapping[str, Env]) -> Metrics:
         for name, value in (trace.rewards | reported(trace)).items():
             parts[f"reward/{name}"].append(value)
     lengths = [trace.sampled_tokens for trace in traces if trace.nodes]
-    unanswered = [
-        not has_answer(trace.reply, extractor_of(envs[group.env].rewards))
-        for group in groups
-        for trace in group.traces
-        if trace.nodes
-    ]
     return {
         "reward": _mean([trace.reward for trace in traces if trace.reward is not None]),
         **{key: _mean(values) for key, values in parts.items()},
@@ -115,17 +120,17 @@ def scores(groups: Sequence[Group], envs: Mapping[str, Env]) -> Metrics:
         "truncated": _mean([trace.truncated for trace in traces]),
         "truncated/tokens": _mean([truncation_of(trace) == "tokens" for trace in traces]),
         "truncated/turns": _mean([truncation_of(trace) == "turns" for trace in traces]),
-        "no_answer": _mean(unanswered),
+        "no_answer": _mean([not answered[trace] for trace in traces if trace.nodes]),
         "completion_length/mean": _mean(lengths),
         "completion_length/max": max(lengths, default=None),
     }
 
 
-def scores_by_env(groups: Sequence[Group], envs: Mapping[str, Env], prefix: str) -> Metrics:
+def scores_by_env(groups: Sequence[Group], answered: Mapping[Trace, bool], prefix: str) -> Metrics:
     return {
         f"{prefix}/{env}/{key}": value
         for env in dict.fromkeys(group.env for group in groups)
-        for key, value in scores([group for group in groups if group.env == env], envs).items()
+        for key, value in scores([group for group in groups if group.env == env], answered).items()
     }
 
 
@@ -141,9 +146,10 @@ def training_metrics(groups: Sequence[Group], envs: Mapping[str, Env], version: 
     for trace in traces:
         for name, spent in reward_seconds(trace).items():
             seconds[f"time/reward/{name}"] += spent
+    answered = answers_found(groups, envs)
     return {
-        **scores(groups, envs),
-        **scores_by_env(groups, envs, "env"),
+        **scores(groups, answered),
+        **scores_by_env(groups, answered, "env"),
         "rollouts": len(traces),
         "same_reply": _same_reply(groups),
         # The mean negative log-probability of sampled tokens estimates the entropy, without a forward pass.

@@ -4,12 +4,12 @@ import asyncio
 import os
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from strop.core.errors import UsageError
+from strop.core.lru import LruCache
 from strop.core.settings import validate
 from strop.envs.harbor.task import HarborTask, TaskImage
 from strop.sandbox.archive import make_archive
@@ -89,9 +89,7 @@ class ArchiveCache:
     """An LRU cache of task folders' archives, bounded in bytes. The newest archive is always kept."""
 
     def __init__(self, max_bytes: int = MAX_CACHE_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._bytes = 0
-        self._kept: OrderedDict[Path, bytes] = OrderedDict()
+        self._kept: LruCache[Path, bytes] = LruCache(max_bytes, len)
         self._lock = threading.Lock()  # held while packing, so that a group's rollouts all wait for the first
 
     async def of(self, folder: Path) -> bytes:
@@ -102,10 +100,6 @@ class ArchiveCache:
 
     def _archive(self, folder: Path) -> bytes:
         with self._lock:
-            if folder not in self._kept:
-                self._kept[folder] = make_archive(folder)
-                self._bytes += len(self._kept[folder])
-            self._kept.move_to_end(folder)
-            while self._bytes > self._max_bytes and len(self._kept) > 1:
-                self._bytes -= len(self._kept.popitem(last=False)[1])
-            return self._kept[folder]
+            if (archive := self._kept.get(folder)) is None:
+                self._kept.put(folder, archive := make_archive(folder))
+            return archive
