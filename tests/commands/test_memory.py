@@ -14,6 +14,7 @@ from transformers import AutoConfig
 
 import strop
 from benchmarks.gpu.shapes import SHAPES
+from strop.commands.build import prompts_have_images
 from strop.commands.config import read_file, resolve
 from strop.commands.memory import GIB, MemoryModel, Workload, sampler_cache_gib
 from strop.core.errors import UsageError
@@ -29,6 +30,7 @@ from strop.trainer.packing import pack
 from strop.trainer.trainer import _checkpoint_blocks
 from tests.runs import lines, small_run
 from tests.tiny import sample_of
+from tests.tiny_vision import Reference, asking, noise
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 H100, RTX_4090 = 79 * GIB, 23 * GIB  # what cards of 80 and 24 GB leave free
@@ -178,6 +180,19 @@ def test_the_refusal_comes_before_the_model_is_loaded(tiny, tmp_path, monkeypatc
     monkeypatch.delattr("strop.commands.build.load_model")
     with pytest.raises(UsageError, match="needs about"):
         strop.rl(small_run(tmp_path, tiny()))
+
+
+def test_a_vision_tower_counts_only_if_a_prompt_has_an_image(tiny_vision):
+    folder = tiny_vision()
+    config, model = resolve({"model": str(folder), "dtype": "float32"})[0], Reference(folder).model.model
+
+    def weights(prompt):
+        has_images = prompts_have_images([strop.Env([strop.Task("Hi"), strop.Task(prompt)], rewards=[lambda trace: 0])])
+        memory = MemoryModel.of(config, torch.device("cpu"), 8, is_sft=False, has_sampler=True, has_images=has_images)
+        return memory.parts()["weights and optimizer"]
+
+    tower = sum(each.nbytes for part in (model.vision_model, model.connector) for each in part.parameters())
+    assert weights([asking("What is this?", noise(0))]) - weights([asking("What is this?")]) == tower
 
 
 def test_a_run_with_little_memory_is_sized_down_and_trains(tiny, tmp_path, monkeypatch, capsys):

@@ -21,6 +21,7 @@ from strop.commands.memory import GIB, MemoryModel, sampler_cache_gib
 from strop.core.batch import Learner
 from strop.core.concurrency import together
 from strop.core.errors import StropError, UsageError
+from strop.core.message import image_parts
 from strop.core.sampler import Sampler
 from strop.core.task import Task
 from strop.envs.env import Env, toolbox_of
@@ -166,6 +167,10 @@ def typical_prompt_tokens(template: Template, envs: Iterable[Env]) -> int | None
             with suppress(StropError):  # the task's own rollouts report that
                 lengths.append(prompt_tokens(template, env, task))
     return max(lengths) or None
+
+
+def prompts_have_images(envs: Iterable[Env]) -> bool:
+    return any(not isinstance(task.prompt, str) and image_parts(task.prompt) for env in envs for task in env.tasks)
 
 
 def load_transcriber(config: Config) -> tuple[Transcriber, int]:

@@ -66,15 +66,25 @@ class MemoryModel:
     work: Workload
     has_sampler: bool = True
     teacher_parameters: int = 0
+    has_images: bool = False  # the vision tower is loaded only for a run that has any
 
     @classmethod
-    def of(cls, config: Config, device: torch.device, tokens: int | None, *, is_sft: bool, has_sampler: bool) -> Self:
+    def of(
+        cls,
+        config: Config,
+        device: torch.device,
+        tokens: int | None,
+        *,
+        is_sft: bool,
+        has_sampler: bool,
+        has_images: bool = False,
+    ) -> Self:
         """For the model that `config` names. `tokens` is as `prompt` in `Workload.of`."""
         shape, memory = read_shape(locate(config.model)), device_memory(device, compute_dtype(device, config.dtype))
         if device.type == "cpu":  # a node's ranks share its memory
             memory = replace(memory, bytes=memory.bytes * config.trainer.nodes // config.trainer.processes)
         work = Workload.of(config, shape, tokens, is_sft=is_sft)
-        return cls(config, shape, memory, work, has_sampler, local_teacher_parameters(config))
+        return cls(config, shape, memory, work, has_sampler, local_teacher_parameters(config), has_images)
 
     def fitted(self) -> Self:
         """As `sized`, for a run that is about to start. It is refused if it cannot fit."""
@@ -284,7 +294,8 @@ class MemoryModel:
         # A rank all-gathers the embedding, the LM head and two blocks, and reduces their gradients in float32.
         gathered = shape.parameters - shape.linear_parameters * (1 - 2 / shape.layers)
         gathered *= (itemsize if config.lora.rank else 2 * itemsize + 4) * (ranks > 1)
-        return (each * self._trained_parameters + frozen + base) / ranks + gathered
+        tower = itemsize * shape.tower_parameters * self.has_images  # it is not sharded
+        return (each * self._trained_parameters + frozen + base) / ranks + gathered + tower
 
     @property
     def _microbatch(self) -> int:

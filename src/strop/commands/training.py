@@ -19,6 +19,7 @@ from strop.commands.build import (
     open_runner,
     open_sampler,
     open_trainer,
+    prompts_have_images,
     typical_prompt_tokens,
 )
 from strop.commands.colocation import make_room_for_trainer, sleeping_servers
@@ -75,7 +76,8 @@ async def train_rl(run: Run, envs: Mapping[str, Env]) -> None:
     keep_tokenizer(run.directory.path, template.tokenizer)
     objective = Objective(config.objective, config.rollout.max_tokens, config.rollout.temperature)
     weights = {label: settings.weight for label, settings in zip(envs, config.env, strict=True)}
-    prompt = typical_prompt_tokens(template, (env for label, env in envs.items() if weights[label]))
+    trained = [env for label, env in envs.items() if weights[label]]
+    prompt, has_images = typical_prompt_tokens(template, trained), prompts_have_images(trained)
 
     @asynccontextmanager
     async def open_source(
@@ -116,7 +118,7 @@ async def train_rl(run: Run, envs: Mapping[str, Env]) -> None:
             )
 
     with tuned_gc(config.rollout):
-        await _train(run, "rl", open_source, prompt, template.tokenizer)
+        await _train(run, "rl", open_source, prompt, has_images, template.tokenizer)
 
 
 async def train_sft(run: Run, dataset: Dataset, transcriber: Transcriber) -> None:
@@ -131,12 +133,13 @@ async def train_sft(run: Run, dataset: Dataset, transcriber: Transcriber) -> Non
         return nullcontext((ExampleSource(dataset, trainer, run.config.eval), no_sampler))
 
     longest = max(len(each.token_ids) for example in dataset.training for side in example.sides for each in side)
-    await _train(run, "sft", open_source, longest, transcriber.template.tokenizer, transcriber.added_stop_id)
+    await _train(run, "sft", open_source, longest, False, transcriber.template.tokenizer, transcriber.added_stop_id)
 
 
-def _fitted_memory(run: Run, tokens: int | None, *, is_sft: bool) -> MemoryModel:
+def _fitted_memory(run: Run, tokens: int | None, has_images: bool, *, is_sft: bool) -> MemoryModel:
     device, has_sampler = choose_device(run.config.device), not (is_sft or run.topology.servers)
-    return MemoryModel.of(run.config, device, tokens, is_sft=is_sft, has_sampler=has_sampler).fitted()
+    memory = MemoryModel.of(run.config, device, tokens, is_sft=is_sft, has_sampler=has_sampler, has_images=has_images)
+    return memory.fitted()
 
 
 async def _train(
@@ -144,6 +147,7 @@ async def _train(
     command: str,
     open_source: OpenSource,
     tokens: int | None,
+    has_images: bool,
     tokenizer: PreTrainedTokenizerBase,
     added_stop_id: int | None = None,
 ) -> None:
@@ -166,7 +170,7 @@ async def _train(
         memory = None  # a trainer in another process sizes itself, for its own device
         if not run.topology.trainer:
             await make_room_for_trainer(config, run.topology)
-            memory = _fitted_memory(run, tokens, is_sft=command == "sft")
+            memory = _fitted_memory(run, tokens, has_images, is_sft=command == "sft")
         trainer = await stack.enter_async_context(open_trainer(config, run.topology, memory))
         logger = RunLogger(
             directory, run.progress, trainer.save, config.checkpoint, config.log, step, config.steps, asdict(base)

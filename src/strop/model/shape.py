@@ -16,6 +16,7 @@ from strop.model.hub import base_and_adapters, weight_files
 from strop.model.layers import Attention, GatedDeltaNet
 from strop.model.loading import read_config, reading
 from strop.model.model import context_tokens_of
+from strop.model.vision import in_tower
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ModelShape:
     state_size: int = 0  # of one sequence, over all recurrent layers
     qk_norm: bool = False
     is_decoder: bool = False
+    tower_parameters: int = 0  # of a vision tower beside strop's decoder, which `parameters` leaves out
 
     @property
     def is_dense_decoder(self) -> bool:
@@ -94,6 +96,7 @@ def shape_of(config: PreTrainedConfig, stored: Mapping[str, Tensor]) -> ModelSha
         state_size=sum(layer.key_dim * layer.sizes[2] for layer in delta_nets),
         qk_norm=bool(architecture.qk_norm),
         is_decoder=True,
+        tower_parameters=sum(stored[name].numel() for name in filter(in_tower, stored)),
     )
 
 

@@ -162,18 +162,18 @@ class Vision:
         text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
         if getattr(text, "layer_types", None):
             text.layer_types = []
-        tensors = {name: self._stored[name].clone() for name in self._stored if _in_tower(name)}
+        tensors = {name: self._stored[name].clone() for name in self._stored if in_tower(name)}
         model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         with _quiet(), torch.random.fork_rng([]):  # it reports the text model's weights as missing, and draws new ones
             model, report = model_class.from_pretrained(
                 None, config=config, state_dict=tensors, dtype=self.dtype, output_loading_info=True
             )
-        if missing := list(filter(_in_tower, report["missing_keys"])):
+        if missing := list(filter(in_tower, report["missing_keys"])):
             raise UsageError(f"The model cannot take images, because its weights lack {min(missing)}.")
         return model.base_model.to(self._device).requires_grad_(False)
 
 
-def _in_tower(name: str) -> bool:
+def in_tower(name: str) -> bool:
     return short_name(name).startswith(TOWER_MODULES)
 
 
