@@ -12,12 +12,14 @@ import torch
 
 import strop
 from strop.commands.check.command import check_run
+from strop.core.trace import node_of
 from strop.judge import local
 from strop.judge.prompt import question_about
 from tests.inference.stub_server import completion, failure, serving
 from tests.rewards.traces import score_replies, scored, trace_of
 from tests.runs import small_run, traces
 from tests.tiny import byte_tokenizer, reference, reference_logprobs
+from tests.tiny_vision import asking, noise
 
 
 @pytest.fixture(autouse=True)
@@ -253,3 +255,11 @@ def test_check_finds_a_noisy_judge(tiny):
 def test_bad_options_are_refused(options, words):
     with pytest.raises(strop.UsageError, match=words):
         strop.Judge("Be good.", **options)
+
+
+def test_the_judge_is_told_where_an_image_was():
+    messages = [asking("Look:", noise(0), "What is it?"), {"role": "assistant", "content": "Noise"}]
+    task = strop.Task(messages[:1])
+    trace = strop.Trace(task, [node_of(None, task.messages[0]), node_of(0, strop.Message(messages[1]))])
+    asked = question_about("Right.", trace, ["Noise"]).user
+    assert "<prompt>\nLook:\n[image]\nWhat is it?\n</prompt>" in asked and "base64" not in asked

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from strop.core.message import Message
+from strop.core.message import Message, with_data_urls
 from strop.core.records import trace_line
 from strop.core.sampler import Completion, VersionSpan
 from strop.core.task import Task
 from strop.core.trace import Failure, Trace, node_of
+from strop.storage.images import ImageStore
+from tests.tiny_vision import asking
 
 
 def line(reply="Hello", step=1, prompt="Hi", reward=0.5, error=None, ids=(7, 8), truncated=False, **place):
@@ -48,3 +50,22 @@ def viewing(cache, *folders, port=0):
             yield process.stdout.readline().strip()
         finally:
             process.terminate()
+
+
+def run_with_images(path, images):
+    """One rollout, with an image in its prompt, in a tool's result and in a later turn."""
+    first, second, third = images
+    call = {"id": "1", "function": {"name": "zoom", "arguments": "{}"}}
+    messages = [
+        asking("Before", first, "After"),
+        Message(role="assistant", content="", tool_calls=[call]),
+        asking("Closer:", second, role="tool"),
+        Message(role="assistant", content="Red"),
+        asking(third, "And now?"),
+        Message(role="assistant", content="Blue"),
+    ]
+    nodes = [node_of(index - 1 if index else None, with_data_urls(each)) for index, each in enumerate(messages)]
+    trace = Trace(Task(messages[:1]), nodes, reward=1.0)
+    text = trace_line(trace, store=ImageStore(make_run(path)).add, step=1, split="train", env="look", group=0)
+    (path / "traces/train-1.jsonl").write_text(text)
+    return path

@@ -8,12 +8,15 @@ import sys
 
 import pytest
 from fastapi.testclient import TestClient
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from strop.core.errors import UsageError
+from strop.core.images import digest_of
 from strop.viewer.app import create_app, serve
 from strop.viewer.runs import Runs
-from tests.viewer.made import append, line, make_run
+from tests.tiny_vision import noise
+from tests.viewer.made import append, line, make_run, run_with_images
 
 
 @pytest.fixture(autouse=True)
@@ -277,3 +280,33 @@ def test_reasoning_kept_apart_from_the_content_is_shown_and_searched(tmp_path):
     client = viewer(make_run(tmp_path / "run", {"eval": [json.dumps(record) + "\n", line("b")]}))
     assert replies(client, text="carry") == ["a"]
     assert get(client, "trace", file="traces/eval.jsonl", line=1)["nodes"][1]["reasoning"] == "Carry the one."
+
+
+def test_images_are_served_by_digest_and_nothing_else_is(tmp_path):
+    images = [noise(seed) for seed in range(3)]
+    run = run_with_images(tmp_path / "run", images)
+    client, (first, second, _) = viewer(run), map(digest_of, images)
+    nodes = get(client, "trace", file="traces/train-1.jsonl", line=get(client, "rollouts")["rows"][0]["line"])["nodes"]
+    assert nodes[0]["parts"] == [{"text": "Before"}, {"digest": first}, {"text": "After"}]
+    assert replies(client, text="closer") == ["Blue"]
+
+    def image(digest):
+        return client.get("/api/image", params={"run": "run", "digest": digest})
+
+    assert image(first).headers["content-type"] == "image/png"
+    assert Image.open(io.BytesIO(image(first).content)).tobytes() == images[0].tobytes()
+    (run / f"images/{'a' * 32}.svg").write_text("<svg/>")
+    images[0].save(run / "other.png")
+    (link := run / f"images/{second}.png").rename(tmp_path / "outside.png")
+    link.symlink_to(tmp_path / "outside.png")
+    assert {image(digest).status_code for digest in ("a" * 32, f"{'a' * 32}.svg", "../other", second)} == {404}
+
+
+def test_an_image_that_only_an_endpoint_could_read_is_named(tmp_path):
+    urls = ["https://example.com/a.png", "file:///gone.png", "data:image/svg+xml;base64,PHN2Zy8+"]
+    record, parts = json.loads(line()), [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    record["task"]["prompt"] = [{"role": "user", "content": parts}]
+    client = viewer(make_run(tmp_path / "run", {"train-1": [json.dumps(record) + "\n"]}))
+    (row,) = get(client, "rollouts")["rows"]
+    (asked,) = get(client, "trace", file=row["file"], line=row["line"])["asked"]
+    assert [part["text"] for part in asked["parts"]] == [f"[image: {urls[0]}]", "[image]", "[image]"]

@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.runs import lines, traces
+from tests.tiny_vision import noise
 from tests.viewer import trained
-from tests.viewer.made import line, make_run, viewing
+from tests.viewer.made import line, make_run, run_with_images, viewing
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = [pytest.mark.integration, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
@@ -31,6 +32,7 @@ def site(tiny, tmp_path_factory):
         train(folder, tiny())
     hostile = [line(MARKUP, prompt=MARKUP, env=MARKUP), line("=1+1", prompt=MARKUP, env=MARKUP)]
     make_run(folder / "written", {"train-1": hostile}, [{"step": 1, MARKUP: 1, "signal": 0, "constructor": 2}])
+    run_with_images(folder / "images", [noise(0, (width, 30)) for width in (40, 50, 60)])
     with viewing(tmp_path_factory.mktemp("cache"), folder) as url, playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
         yield SimpleNamespace(folder=folder, url=url, browser=browser)
@@ -487,3 +489,15 @@ def test_two_folders_of_seeds_are_compared_and_a_judges_reasons_are_shown(site, 
         page.get_by_role("combobox").last.select_option("b/1")
         page.locator(".lost a").last.click()
         expect(page.locator(".reply .fact")).to_have_text(f"Reasons of judge{MARKUP}")
+
+
+def test_images_stand_in_order_among_the_text(page):
+    page.goto("/#/rollouts?run=images")
+    page.locator(".said a").click()
+    expect(pictures := page.locator(".message img")).to_have_count(3)
+    for index, width in enumerate((40, 50, 60)):
+        expect(pictures.nth(index)).to_have_js_property("naturalWidth", width)
+    order = page.locator(".illustrated").evaluate_all(
+        "all => all.map(text => [...text.childNodes].map(node => node.data ?? 'image'))"
+    )
+    assert order == [["Before", "image", "After"], ["Closer:", "image"], ["image", "And now?"]]

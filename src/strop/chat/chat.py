@@ -40,7 +40,7 @@ class Tools(Protocol):
     @property
     def schemas(self) -> ToolSchemas: ...
 
-    async def answer(self, message: Message, trace: Trace) -> list[Message]:
+    async def answer(self, message: Message, trace: Trace, with_images: bool) -> list[Message]:
         """Run the tool calls in an assistant message, and return one tool message for each."""
 
 
@@ -64,6 +64,7 @@ class ChatBackend(Protocol):
     """`TokenBackend` or `TextBackend`. Each chat has its own."""
 
     has_token_ids: bool
+    takes_images: bool
 
     def split_rendered(self, message: Message) -> tuple[Message, str] | None:
         """If the message's text is already chat-templated, split it into the prompt and the assistant prefill."""
@@ -107,7 +108,7 @@ class Chat:
             if not self._tools or not message.tool_calls or turn.completion.finish_reason == "length":
                 return message
             if self._has_turns:  # do not run tools whose results the model will never read
-                messages += [message, *await self._tools.answer(message, self.trace)]
+                messages += [message, *await self._tools.answer(message, self.trace, takes_images(self))]
 
     async def complete(self, messages: Messages, tools: ToolSchemas | None = None) -> Reply:
         """Sample one reply to a whole history, without running any tool. Calls may run concurrently.
@@ -269,6 +270,10 @@ def configure_chat(chat: Chat, tools: Tools | None, max_turns: int | None) -> No
 def abandon(chat: Chat) -> None:
     """Call this when the rollout is over. If user code is still running, its next request hangs for ever."""
     chat._abandoned = True
+
+
+def takes_images(chat: Chat) -> bool:
+    return chat._backend.takes_images
 
 
 def failures_of(chat: Chat) -> "Failures":

@@ -63,6 +63,10 @@ class Template:
         self._tail_text = lru_cache(maxsize=1024)(self.codec.decode)
 
     @property
+    def takes_images(self) -> bool:
+        return self._processor is not None
+
+    @property
     def processor(self) -> Processor:
         if self._processor is None:
             raise UsageError(

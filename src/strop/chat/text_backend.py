@@ -38,6 +38,7 @@ class TextBackend:
 
     respond: Callable[[Sequence[Message], ToolSchemas, SamplingParams], Awaitable[Response]]
     has_token_ids = False
+    takes_images = True  # an endpoint decides for itself
 
     def split_rendered(self, message: Message) -> None:
         """There is no chat template here, so every message is sent as it is."""

@@ -30,6 +30,7 @@ class TokenBackend:
 
     def __init__(self, sampler: Sampler, template: Template) -> None:
         self._sampler, self._template = sampler, template
+        self.takes_images = template.takes_images
         self._matcher = HistoryMatcher()
         self._nodes: dict[int, int] = {}  # from a turn's number to the index of its node in the trace
 

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -116,6 +117,11 @@ def image_from_url(url: object) -> Image:
 
 def is_data_url(value: object) -> bool:
     return isinstance(value, str) and value[:5].lower() == "data:"
+
+
+def without_base64(text: str) -> str:
+    """The text with the data of its data URLs left out, for a log or an error message."""
+    return re.sub(r"(;base64,)[\w+/=\\-]+", r"\1…", text)
 
 
 def is_pil(value: object) -> bool:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image as PilImage
 
 Prompt = str | Sequence[Mapping[str, Any]]
+IMAGE_NAME = "[image]"  # what a reader that takes only text gets for an image
 
 
 class Message(dict[str, Any]):
@@ -49,6 +50,13 @@ def as_messages(prompt: Prompt) -> list[Message]:
 def image_parts(messages: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     contents = (message.get("content") for message in messages)
     return [part for content in contents if isinstance(content, list) for part in content if is_image_part(part)]
+
+
+def text_naming_images(message: Message) -> str:
+    """The message's text, with a line that says "[image]" in place of each image."""
+    if not image_parts([message]):
+        return message.content
+    return "\n".join(IMAGE_NAME if is_image_part(part) else part.get("text", "") for part in message["content"])
 
 
 def replace_images(message: Mapping[str, Any], new: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.core.errors import InvalidImage, UsageError
 from strop.core.images import Image, image_from_url, is_pil, load_image, source_of, url_part
-from strop.core.message import Message, replace_images
+from strop.core.message import Message, Prompt, as_messages, replace_images
 from strop.core.sampler import VersionSpan
 from strop.core.task import Task, jsonable, to_json
 from strop.core.trace import Failure, Node, Trace
@@ -134,7 +134,7 @@ def trace_from(record: Mapping[str, Any]) -> Trace:
         for node in record["nodes"]
     ]
     return Trace(
-        Task(**record["task"]),
+        _saved_task(**record["task"]),
         nodes,
         max_tokens=record["max_tokens"],
         truncated=record["truncated"],
@@ -144,6 +144,13 @@ def trace_from(record: Mapping[str, Any]) -> Trace:
         info=record["info"],
         turn_rewards={int(index): value for index, value in record.get("turn_rewards", {}).items()},
     )
+
+
+def _saved_task(prompt: Prompt, **others: Any) -> Task:
+    """Unlike `Task(...)`, this reads no image. Release 0.1.0 stored any image part that an endpoint accepted."""
+    as_messages(prompt)
+    object.__setattr__(task := Task("", **others), "prompt", prompt)
+    return task
 
 
 class DamagedTrace(ValueError):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from strop.core.errors import RolloutError
 from strop.core.images import ImageSpan
 from strop.core.masks import UNCONSTRAINED, Masks, deduplicated, expanded
-from strop.core.message import Message
+from strop.core.message import Message, as_messages, replace_images
 from strop.core.sampler import Completion, Routing, VersionSpan
 from strop.core.task import Task
 
@@ -252,7 +252,9 @@ def path_to(trace: Trace, index: int | None) -> list[int]:
 
 def split_prompt(trace: Trace) -> tuple[list[Message], list[Message]]:
     """`trace.messages` before the model's first reply, and from it on. A prompt's worked examples are not replies."""
-    messages, given = trace.messages, trace.task.messages
-    start = len(given) if messages[: len(given)] == given else 0
+    messages, given = trace.messages, as_messages(trace.task.prompt)
+    # Images are not compared, because a task has them in any form, and a saved trace in another encoding.
+    asked, sent = ([replace_images(each, lambda _: {}) for each in side] for side in (given, messages[: len(given)]))
+    start = len(given) if sent == asked else 0
     first = next((index for index in range(start, len(messages)) if messages[index].role == "assistant"), len(messages))
     return messages[:first], messages[first:]

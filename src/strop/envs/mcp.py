@@ -21,7 +21,8 @@ from urllib.parse import urlsplit
 from strop.core.errors import RolloutError, UsageError, describe, nearest
 from strop.core.functions import import_extra
 from strop.core.system import usable_cores
-from strop.envs.tools import RemoteTool, ToolError, mcp_result_text
+from strop.envs.tool_results import MCPResult
+from strop.envs.tools import RemoteTool, ToolError
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -80,12 +81,15 @@ class MCPServer:
 
     async def call(self, name: str, arguments: Mapping[str, Any] | None = None) -> str:
         """Call a tool on the current rollout's server, from a rollout function or an async reward. Returns its text."""
+        return (await self._result(name, arguments)).text
+
+    async def _result(self, name: str, arguments: Mapping[str, Any] | None) -> MCPResult:
         if (connection := _rollout_connections.get({}).get(self)) is None:
             raise RolloutError("MCPServer.call works only while a rollout runs, and with the server in Env(tools=).")
         result = await asyncio.wrap_future(connection.submit(partial(_call, name, dict(arguments or {}))))
         if result.get("is_error"):
-            raise ToolError(mcp_result_text(result))
-        return mcp_result_text(result)
+            raise ToolError(MCPResult(result).text)
+        return MCPResult(result)
 
     def _share(self, connection: "_Connection") -> None:
         self._shared = connection
@@ -106,7 +110,7 @@ def with_server_tools(tools: Iterable[Callable[..., Any] | MCPServer]) -> list[C
     for each in tools:
         if isinstance(each, MCPServer):
             offered += [
-                RemoteTool(tool.name, tool.description or "", tool.input_schema, partial(each.call, tool.name))
+                RemoteTool(tool.name, tool.description or "", tool.input_schema, partial(each._result, tool.name))
                 for tool in each._tools
             ]
         else:

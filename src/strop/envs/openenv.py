@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import httpx
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from strop.chat.chat import Chat, take_turn
+from strop.chat.chat import Chat, take_turn, takes_images
 from strop.core.concurrency import in_daemon_thread
 from strop.core.errors import RolloutError, UsageError, describe, nearest
 from strop.core.functions import import_extra
@@ -27,7 +27,8 @@ from strop.core.trace import Trace
 from strop.data.splits import GeneratedCount
 from strop.envs.env import Env, turns
 from strop.envs.text import visible_text
-from strop.envs.tools import RemoteTool, Toolbox, ToolError, mcp_result_text
+from strop.envs.tool_results import MCPResult
+from strop.envs.tools import RemoteTool, Toolbox, ToolError
 from strop.rewards.reward import Reward
 
 MAX_MESSAGE_BYTES = 100 * 2**20  # as in OpenEnv's client
@@ -110,7 +111,7 @@ class _Action:
 
 
 async def _call_tools(chat: Chat, session: "_Session", messages: list[Message], actions: Sequence[_Action]) -> None:
-    async def call(action: _Action, arguments: dict[str, Any]) -> str:
+    async def call(action: _Action, arguments: dict[str, Any]) -> str | MCPResult:
         if not action.is_mcp:
             return session.server.text_of(await session.step(chat, arguments))
         seen = await session.step(chat, {"type": "call_tool", "tool_name": action.name, "arguments": arguments})
@@ -120,7 +121,7 @@ async def _call_tools(chat: Chat, session: "_Session", messages: list[Message], 
             raise ToolError(error["message"])
         result = seen.get("result")
         is_mcp_result = isinstance(result, dict) and isinstance(result.get("content"), list)
-        return mcp_result_text(result) if is_mcp_result else _as_text(result)  # type: ignore[arg-type]
+        return MCPResult(result) if is_mcp_result else _as_text(result)  # type: ignore[arg-type]
 
     tools = [RemoteTool(each.name, each.description, each.input_schema, partial(call, each)) for each in actions]
     toolbox = Toolbox(tools, None, MAX_OBSERVATION_CHARS)
@@ -129,7 +130,7 @@ async def _call_tools(chat: Chat, session: "_Session", messages: list[Message], 
         turn = await take_turn(chat, messages, toolbox.schemas)
         if not (reply := turn.reply.message).tool_calls or turn.completion.finish_reason == "length":
             return
-        messages = [*messages, reply, *await toolbox.answer(reply, chat.trace)]
+        messages = [*messages, reply, *await toolbox.answer(reply, chat.trace, takes_images(chat))]
 
 
 class _Full(RolloutError):

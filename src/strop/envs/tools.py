@@ -16,9 +16,9 @@ from strop.chat.formats import arguments_of
 from strop.core.concurrency import in_daemon_thread
 from strop.core.errors import UsageError, nearest
 from strop.core.message import Message
-from strop.core.task import to_json
 from strop.core.trace import Trace
 from strop.core.user_code import UserCodeError, UserCodeTimeout, run_user_code
+from strop.envs.tool_results import Piece, content_of, pieces_of
 
 MAX_CALLS_PER_TURN = 64
 
@@ -74,7 +74,7 @@ class RemoteTool:
     name: str
     description: str
     parameters: Mapping[str, Any]
-    call: Callable[[dict[str, Any]], Awaitable[str]]
+    call: Callable[[dict[str, Any]], Awaitable[Any]]
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -84,21 +84,10 @@ class RemoteTool:
     def bind(self, arguments: Mapping[str, Any], trace: Trace) -> Callable[[], Any]:
         return partial(self._send, dict(arguments))
 
-    async def _send(self, arguments: dict[str, Any]) -> str:
+    async def _send(self, arguments: dict[str, Any]) -> Any:
         # A model can write NaN or half of a surrogate pair. That must raise here, and not break a shared connection.
         json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
         return await self.call(arguments)
-
-
-def mcp_result_text(result: Mapping[str, Any]) -> str:
-    """The text of an MCP tool's result. Content that is not text, such as an image, is only named."""
-    parts = []
-    for block in result.get("content") or ():
-        text = (block.get("resource") or block).get("text")
-        parts.append(f"[{block.get('uri') or block.get('type')}]" if text is None else text)
-    if not parts and (structured := result.get("structured_content")) is not None:
-        return to_json(structured, ensure_ascii=False)
-    return "\n".join(parts)
 
 
 class Toolbox:
@@ -116,22 +105,30 @@ class Toolbox:
         self._timeout_seconds = timeout_seconds
         self._max_chars = max_chars
 
-    async def answer(self, message: Message, trace: Trace) -> list[Message]:
-        """Run the message's tool calls concurrently, and return the replies in call order."""
+    async def answer(self, message: Message, trace: Trace, with_images: bool = False) -> list[Message]:
+        """Run the message's tool calls concurrently, and return the replies in call order.
+
+        Without `with_images`, the replies are only text.
+        """
         calls = message.tool_calls
-        running = [asyncio.create_task(self._result(call["function"], trace)) for call in calls[:MAX_CALLS_PER_TURN]]
+        running = [
+            asyncio.create_task(self._result(call["function"], trace, with_images))
+            for call in calls[:MAX_CALLS_PER_TURN]
+        ]
         try:
             results = await asyncio.gather(*running)
         finally:
             for task in running:  # gather leaves the others running when one fails
                 task.cancel()
         results += [f"Error: at most {MAX_CALLS_PER_TURN} calls are made in one turn."] * (len(calls) - len(results))
+        contents = (content_of([each] if isinstance(each, str) else each, self._max_chars) for each in results)
         return [
-            Message(role="tool", tool_call_id=call["id"], name=call["function"]["name"], content=self._cut(result))
-            for call, result in zip(calls, results, strict=True)
+            Message(role="tool", tool_call_id=call["id"], name=call["function"]["name"], content=content)
+            for call, content in zip(calls, contents, strict=True)
         ]
 
-    async def _result(self, call: Mapping[str, str], trace: Trace) -> str:
+    async def _result(self, call: Mapping[str, str], trace: Trace, with_images: bool) -> str | list[Piece]:
+        """The tool's result, or the text of an error."""
         name = call["name"]
         try:
             arguments = arguments_of(call["arguments"])
@@ -145,10 +142,10 @@ class Toolbox:
             problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
             return f"Error: wrong arguments for {name}. {'; '.join(problems)}."
 
-        async def run() -> str:
+        async def run() -> list[Piece]:
             value = bound() if inspect.iscoroutinefunction(bound) else await _in_thread(bound)
             value = await value if inspect.isawaitable(value) else value
-            return value if isinstance(value, str) else to_json(value, ensure_ascii=False)
+            return pieces_of(value, with_images)
 
         try:  # a RolloutError propagates: it is the environment's fault, and must not affect the model's reward
             return await run_user_code(run, self._timeout_seconds)
@@ -156,10 +153,6 @@ class Toolbox:
             return f"Error: {name} took over {self._timeout_seconds:g} seconds."
         except UserCodeError as raised:
             return f"Error: {type(raised.error).__name__}: {raised.error}".removesuffix(": ")
-
-    def _cut(self, text: str) -> str:
-        excess = len(text) - self._max_chars
-        return f"{text[: self._max_chars]}\n[{excess} more characters were cut]" if excess > 0 else text
 
 
 def _in_thread(function: Callable[[], Any]) -> asyncio.Future[Any]:

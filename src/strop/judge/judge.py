@@ -51,6 +51,7 @@ class Judge:
     With `yes_or_no`, it only says whether each reply meets the rubric, which suits small models better than a scale.
     With a `url` it calls an OpenAI-compatible server, and otherwise it loads `model` in this process.
     `max_tokens` limits its reasons, and `timeout_seconds` limits one call with all of its `retries`.
+    The judge reads only text, with "[image]" in place of each image.
     """
 
     __name__ = "judge"

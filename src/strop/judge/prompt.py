@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strop.core.errors import RewardError
-from strop.core.message import Message
+from strop.core.message import Message, text_naming_images
 from strop.core.task import to_json
 from strop.core.trace import Trace, split_prompt
 from strop.envs.text import visible_text
@@ -110,7 +110,7 @@ def _transcript(messages: Sequence[Message], usual_role: str) -> str:
     """Each message after its role. A single message in the usual role needs no label."""
 
     def text(message: Message) -> str:
-        content = visible_text(message.content).strip() if message.role == "assistant" else message.content
+        content = visible_text(message.content).strip() if message.role == "assistant" else text_naming_images(message)
         calls = [f"(calls a tool: {to_json(call.get('function'), ensure_ascii=False)})" for call in message.tool_calls]
         return "\n".join(filter(None, [content, *calls]))
 

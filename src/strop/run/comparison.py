@@ -12,19 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strop.core.errors import UsageError
+from strop.core.message import as_messages, image_parts
 from strop.core.records import MALFORMED, checked_trace, with_full_tasks
-from strop.core.task import to_json
-from strop.core.trace import Trace
+from strop.core.task import Task, to_json
 
 EQUAL = 1e-9  # means of the same rewards can differ by rounding
 
 
 @dataclass
 class TaskResult:
-    """One model's scored rollouts of one task. `names` are those of its reward functions."""
+    """One model's scored rollouts of one task. `names` are those of its reward functions, and `images` its prompt's."""
 
     question: str
     answer: str
+    images: str = ""
     rewards: list[float] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     replies: list[str] = field(default_factory=list)
@@ -79,7 +80,7 @@ def evaluated(records: Iterable[Any], source: str) -> Evaluated:
     for number, record in enumerate(with_full_tasks(records), 1):
         try:
             trace, tasks = checked_trace(record), found[str(record["env"])]
-            task = tasks.setdefault(str(record["task_id"]), TaskResult(_question(trace), to_json(trace.task.answer)))
+            task = tasks.setdefault(str(record["task_id"]), _result_for(trace.task))
             if trace.reward is not None:
                 if not math.isfinite(trace.reward):
                     raise ValueError
@@ -161,7 +162,11 @@ def _shared(ids: Sequence[Mapping[str, str]]) -> list[str]:
 
 
 def _by_question(model: Mapping[str, TaskResult]) -> dict[str, str]:
-    return {task.question + task.answer: key for key, task in model.items() if task.rewards and task.question}
+    return {
+        task.question + task.answer + task.images: key
+        for key, task in model.items()
+        if task.rewards and (task.question or task.images)
+    }
 
 
 def _notes(models: Sequence[Mapping[str, TaskResult]], paired: int) -> Iterator[str]:
@@ -176,5 +181,7 @@ def _reply(task: TaskResult, best: bool) -> str:
     return task.replies[task.rewards.index((max if best else min)(task.rewards))]
 
 
-def _question(trace: Trace) -> str:
-    return next((message.content for message in reversed(trace.task.messages) if message.role == "user"), "")
+def _result_for(task: Task) -> TaskResult:
+    messages = as_messages(task.prompt)
+    question = next((message.content for message in reversed(messages) if message.role == "user"), "")
+    return TaskResult(question, to_json(task.answer), "".join(map(to_json, image_parts(messages))))

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from strop.core.images import without_base64
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLUMNS = {
     "reward": "reward {:.3f}",
@@ -25,8 +27,8 @@ _SUPERVISED_COLUMNS = _SUPERVISED | {key: _COLUMNS[key] for key in ("grad_norm",
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a model's text cannot send commands to the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Escape control characters, so that a model's text cannot send commands to the terminal. Leave out base64."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_base64(text))
 
 
 class _Lines(logging.Handler):

@@ -19,6 +19,7 @@ from fastapi.staticfiles import StaticFiles
 from strop.core.errors import RunError, UsageError
 from strop.ipc.addresses import LOOPBACK, listen
 from strop.run.comparison import Comparison, compare
+from strop.storage.images import IMAGES, image_names
 from strop.viewer.index import Count, Search, locate_matches, locate_trace, page
 from strop.viewer.runs import Run, Runs
 from strop.viewer.traces import as_csv, conversation
@@ -72,11 +73,18 @@ def create_app(runs: Runs) -> FastAPI:
         )
 
     @app.get("/api/trace")
-    def trace(run: Annotated[Run, Depends(named)], file: str, line: Count, checksum: Count | None = None) -> Response:
-        location = locate_trace(run.index, file, line, checksum, FULL_INDEX_WAIT_SECONDS)
-        if location is None or not (found := conversation(run.folder, location)):
+    def trace(run: str, file: str, line: Count, checksum: Count | None = None) -> Response:
+        location = locate_trace((opened := named(run)).index, file, line, checksum, FULL_INDEX_WAIT_SECONDS)
+        if location is None or not (found := conversation(opened.folder, location)):
             raise HTTPException(404, "This rollout is not in the run. A resume may have repeated its step.")
-        return _json(found | {"file": file})
+        return _json(found | {"run": run, "file": file})
+
+    @app.get("/api/image")
+    def image(run: Annotated[Run, Depends(named)], digest: str) -> Response:
+        for name in image_names(digest):  # those are only raster formats, which cannot hold a script
+            if data := run.folder.read(f"{IMAGES}/{name}"):
+                return Response(data, media_type=f"image/{name.rpartition('.')[2]}")
+        raise HTTPException(404, "The run has no such image.")
 
     @app.get("/api/compare")
     def compare_runs(a: Annotated[list[str], Query()], b: Annotated[list[str], Query()]) -> Response:

@@ -16,8 +16,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from strop.core.errors import UsageError
-from strop.core.message import Message
-from strop.core.records import MALFORMED, checked_trace
+from strop.core.images import is_image_part, is_link, source_of
+from strop.core.message import IMAGE_NAME, Message, as_messages, image_parts
+from strop.core.records import MALFORMED, checked_trace, stored_digest
 from strop.core.trace import Node, Trace, path_to
 from strop.viewer.folder import RunFolder, complete_lines, parse_object
 
@@ -73,7 +74,7 @@ def rounded_reward(reward: float | None) -> float | None:
 
 def question(trace: Trace) -> str:
     """The prompt's last user message. An environment with its own rollout may have no prompt in its task."""
-    messages = [*reversed(trace.task.messages), *trace.messages]
+    messages = [*reversed(as_messages(trace.task.prompt)), *trace.messages]
     return next((message.content for message in messages if message.role == "user" and message.content), "")
 
 
@@ -81,7 +82,7 @@ def full_prompt(trace: Trace) -> str:
     """The messages before the model's first reply, each prefixed with its role unless there is only a user message."""
     first = next((node for node in trace.nodes if node.sampled_mask.any()), None)
     messages = [trace.nodes[index].message for index in path_to(trace, first.parent)] if first else []
-    messages = messages or trace.task.messages
+    messages = messages or as_messages(trace.task.prompt)
     if [message.role for message in messages] == ["user"]:
         return messages[0].content
     return "\n\n".join(f"{message.role}: {_with_calls(message)}" for message in messages)
@@ -93,7 +94,7 @@ def last_reply(trace: Trace) -> str:
 
 def search_text(trace: Trace) -> str:
     """The text that the text filter searches, which includes everything that a table row shows."""
-    messages = [node.message for node in trace.nodes] or trace.task.messages
+    messages = [node.message for node in trace.nodes] or as_messages(trace.task.prompt)
     texts = [f"{reasoning(message)} {_with_calls(message)}" for message in messages]
     if not any(question(trace) in text for text in texts):
         texts.insert(0, question(trace))
@@ -162,7 +163,7 @@ def conversation(folder: RunFolder, location: TraceLocation) -> dict[str, Any] |
         # Whether the sampled tokens had a gradient.
         "trained": bool(record.get("trained", record["split"] == "train" and record.get("advantage"))),
         "spelt": tokenizer is not None,
-        "asked": [_message(message) for message in trace.task.messages],
+        "asked": [_message(message) for message in as_messages(trace.task.prompt)],
         "answer": display_text(trace.task.answer),
         "source": trace.task.source,
         "reasons": {name: display_text(each["reasons"]) for name, each in judged.items()},
@@ -208,8 +209,18 @@ def _message(message: Message) -> dict[str, Any]:
         "name": display_text(message.get("name")),
         "reasoning": reasoning(message),
         "content": message.content,
+        "parts": list(map(_part, message["content"])) if image_parts([message]) else None,
         "calls": tool_calls(message),
     }
+
+
+def _part(part: Mapping[str, Any]) -> dict[str, str]:
+    """A text, or the digest of a stored image. Any other image is only named, so that the page fetches nothing."""
+    if digest := stored_digest(part):
+        return {"digest": digest}
+    if is_image_part(part):
+        return {"text": f"[image: {source_of(part):.500}]" if is_link(part) else IMAGE_NAME}
+    return {"text": part.get("text", "")}
 
 
 def _escape_formula(value: Any) -> Any:

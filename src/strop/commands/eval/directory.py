@@ -133,11 +133,13 @@ def _origin(config: Config) -> dict[str, Any]:
     envs = [{key: value for key, value in env.items() if key != "weight"} for env in values["env"]]
     if config.eval.traces:
         return {"format": ORIGIN_FORMAT, "traces": config.eval.traces, "env": envs}
-    source = (
+    source: dict[str, Any] = (
         {"inference": {"urls": sorted(config.inference.urls)}}
         if config.inference.urls
         else {"dtype": config.dtype, "model_files": _fingerprint(user_path(config.model))}
     )
+    if config.processor_kwargs and not config.inference.urls:
+        source["processor_kwargs"] = values["processor_kwargs"]
     rollout = {key: values["rollout"][key] for key in ("max_tokens", "temperature", "top_p", "top_k", "min_p")}
     rollout |= {key: values["rollout"][key] for key in ("stop", "chat_template_kwargs") if values["rollout"][key]}
     shared = {"format": ORIGIN_FORMAT, "model": config.model, "seed": config.seed, "env": envs, "rollout": rollout}

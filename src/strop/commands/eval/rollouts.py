@@ -19,6 +19,7 @@ from strop.commands.eval.directory import EARLIER, rescored_traces
 from strop.commands.eval.results import Outcome, outcome_of, summary
 from strop.core.concurrency import for_each
 from strop.core.errors import InvalidImage, UsageError
+from strop.core.message import as_messages, image_parts
 from strop.core.paths import user_path
 from strop.core.records import checked_trace, trace_line, with_full_tasks
 from strop.core.sampler import derive_seed
@@ -66,6 +67,11 @@ def _episode_finished(trace: Trace, env: Env) -> bool:
     if trace.error is None or isinstance(env, GroupEnv):
         return trace.error is None
     return trace.error.kind == "reward" and not trace.error.message.startswith("chat.reward")
+
+
+def _is_same(task: Task, saved_id: str, saved: Task) -> bool:
+    """Release 0.1.0 computed a task's id from its data URLs, and not from the digests of their images."""
+    return task.id == saved_id or (bool(image_parts(as_messages(saved.prompt))) and task.id == saved.id)
 
 
 class RolloutId(NamedTuple):
@@ -147,7 +153,7 @@ class Evaluation:
             key = _key_of(place)
             if key not in self._outcomes:  # from a larger evaluation: keep it, in case that is run again
                 self._append(draft, key, trace)
-            elif task_id != (task := self._tasks[key.env][key.group]).id:  # the tasks have changed
+            elif not _is_same(task := self._tasks[key.env][key.group], task_id, trace.task):  # the tasks have changed
                 (earlier := self._file.parents[1] / EARLIER).mkdir(exist_ok=True)
                 _append_line(earlier / "replaced-traces.jsonl", trace_line(trace, store=self._images.add, **place))
             elif _episode_finished(trace, self._envs[key.env]):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
+from enum import IntEnum
 from functools import cache
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -24,7 +25,8 @@ from strop.chat.reply import split_reasoning
 from strop.chat.template import REASONING_KEYS, Variables, reasoning_field
 from strop.chat.text_backend import Prefill, Response
 from strop.core.errors import PromptTooLong, RolloutError, RunError, UsageError, nearest
-from strop.core.message import Message
+from strop.core.images import without_base64
+from strop.core.message import Message, image_parts, text_naming_images
 from strop.core.sampler import SamplingParams
 from strop.core.task import jsonable
 from strop.inference.settings import InferenceSettings
@@ -52,6 +54,7 @@ _PROMPT_TOKENS = re.compile(
     r"(?:\(|has |contains |: )(\d{1,9}) (?:in the messages|input tokens|tokens from the input messages)"
 )
 _FLAGGED = re.compile(r"flagged|moderation|guardrail|content.?(policy|filter)|request blocked", re.IGNORECASE)
+_ABOUT_IMAGES = re.compile(r"image|multi.?modal|vision", re.IGNORECASE)
 # Keys that a strict server may refuse, each with its other name, or None if it can be dropped.
 _SUBSTITUTES = {"max_tokens": "max_completion_tokens", "seed": None, "include_stop_str_in_output": None, "stop": None}
 
@@ -64,6 +67,14 @@ class EndpointError(RolloutError):
 
 class Misconfigured(UsageError, RunError):
     """A wrong setting, which would fail every request. As a `RunError`, it ends the run from inside a rollout."""
+
+
+class ToolImages(IntEnum):
+    """The layouts for a tool's images, in the order that they are tried. OpenAI takes images only from the user."""
+
+    IN_RESULT = 0
+    IN_USER_MESSAGE = 1
+    NAMED = 2
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,7 @@ class _Server:
         """Describe a response for an error message: shortened, and without the API key, which some servers echo."""
         key = re.escape(self.key)
         pattern = key if len(self.key) >= 8 else rf"(?<!\w){key}(?!\w)"  # a placeholder such as "x" is in many words
-        text = " ".join((re.sub(pattern, "[key]", answer.text) if key else answer.text)[:300].split())
+        text = " ".join(without_base64(re.sub(pattern, "[key]", answer.text) if key else answer.text)[:300].split())
         return f"{self.url} answered {answer.status}: {text}" if answer.status else f"{self.url} gave no answer: {text}"
 
 
@@ -118,6 +129,7 @@ class Endpoint:
         self._rotation = itertools.cycle(self._servers)
         self._renamed: dict[str, str | None] = {}
         self._format = ChatFormat()
+        self._tool_images, self._tool_images_accepted = ToolImages.IN_RESULT, False
         self._warn_once = cache(log.warning)
         self._client = httpx.AsyncClient(
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS), limits=httpx.Limits(max_connections=None)
@@ -170,12 +182,16 @@ class Endpoint:
                 "A prompt seems to be rendered by a chat template already, and the endpoint will wrap it again. "
                 "Give it as plain messages, or evaluate a local model."
             )
+        has_tool_images = bool(image_parts(message for message in messages if message.role == "tool"))
         for attempt in itertools.count(1):
             server = next(self._rotation)
             while (wait := server.retry_at - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             body = {name: value for key, value in wanted.items() if (name := self._renamed.get(key, key))}
+            body["messages"] = _with_tool_images(wanted["messages"], layout := self._tool_images)
             answer = await self._send(server, "chat/completions", body)
+            if has_tool_images and self._adapt_tool_images(server, answer, layout):
+                continue
             if answer.status == 200:
                 with suppress(ValueError):  # a proxy may send an error with status 200
                     response = self._format.read_response(answer.body, messages, params)
@@ -223,6 +239,18 @@ class Endpoint:
                 return True
         return False
 
+    def _adapt_tool_images(self, server: _Server, answer: _Answer, tried: ToolImages) -> bool:
+        """If the server refuses tools' images in this layout, use the next layout from now on and return True."""
+        self._tool_images_accepted |= answer.status == 200 and tried == self._tool_images
+        refused = answer.status in (400, 404, 422, 500) and not answer.too_long and _ABOUT_IMAGES.search(answer.text)
+        if not refused or tried == ToolImages.NAMED or (self._tool_images_accepted and tried == self._tool_images):
+            return False
+        if tried == self._tool_images:
+            self._tool_images = ToolImages(tried + 1)
+            if self._tool_images == ToolImages.NAMED:
+                log.warning('The images in tool results are replaced by "[image]", because %s', server.describe(answer))
+        return True
+
     def _raise_if_final(self, server: _Server, answer: _Answer, attempt: int) -> None:
         status, summary = answer.status, server.describe(answer)
         if status == 403 and _FLAGGED.search(answer.text):  # OpenRouter's moderation, for this input alone
@@ -249,6 +277,19 @@ class Endpoint:
         problem = "It did not accept the key" if server.key else "It was sent no key"
         advice = f"Set {self._key_name}, or OPENAI_API_KEY with OPENAI_BASE_URL={server.url}."
         return Misconfigured(f"{server.describe(answer)}\n{problem}. {advice}")
+
+
+def _with_tool_images(messages: Sequence[Message], layout: ToolImages) -> Sequence[Message]:
+    if layout == ToolImages.IN_RESULT:
+        return messages
+    sent: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        images = image_parts(run) if are_results else []
+        sent += [Message(each, content=text_naming_images(each)) for each in run] if images else run
+        if images and layout == ToolImages.IN_USER_MESSAGE:  # nothing may come between the results of one turn
+            sent.append(Message(role="user", content=images))
+    return sent
 
 
 def _fit_max_tokens(answer: _Answer, body: dict[str, Any]) -> bool:

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from strop.core.errors import RunError
+from strop.core.images import without_base64
+from strop.core.message import as_messages, text_naming_images
 from strop.core.trace import Group
 from strop.ipc.process import FINDS_STROP, RpcChild, python
 from strop.ipc.rpc import over_stdio
@@ -137,7 +139,7 @@ def sample_rows(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
             for trace in group.traces[index : index + 1]:
                 yield {
                     "env": group.env,
-                    "prompt": _cell("\n\n".join(message.content for message in trace.task.messages)),
+                    "prompt": _cell("\n\n".join(map(text_naming_images, as_messages(trace.task.prompt)))),
                     "reply": _cell(trace.reply),
                     "answer": _cell("" if trace.task.answer is None else str(trace.task.answer)),
                     "reward": trace.reward,
@@ -146,7 +148,7 @@ def sample_rows(groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
 
 
 def _cell(text: str) -> str:
-    return text[:MAX_CELL_CHARACTERS].encode(errors="replace").decode()
+    return without_base64(text)[:MAX_CELL_CHARACTERS].encode(errors="replace").decode()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 // A trace's tree of messages. Every display mode is rendered, and `data-mode` on the body selects one.
 
-import { address, updateAddress } from "./address.js";
+import { address, query, updateAddress } from "./address.js";
 import { el } from "./dom.js";
 import { count, signed } from "./format.js";
 
@@ -62,7 +62,8 @@ function message(node, trace) {
     { "data-role": node.role, "data-shaded": shaded, "data-spelt": pieces.length > 0 },
     el("header", el("span.role", node.role), node.name && el("code", node.name), about),
     node.reasoning && el("div.text.reasoning", node.reasoning),
-    (node.content || calls.length === 0) && el("div.text", text(node.content)),
+    node.parts && el("div.text.illustrated", node.parts.map((part) => part.text ?? image(part.digest, trace.run))),
+    !node.parts && (node.content || calls.length === 0) && el("div.text", text(node.content)),
     pieces.length > 0 && el(trace.trained ? "div.spelling.trained" : "div.spelling", pieces.map(piece)),
     calls,
   );
@@ -82,6 +83,13 @@ function facts(node, trace) {
 function text(content) {
   const [reasoning] = content.match(/^\s*<think>[^]*?(<\/think>|$)/) ?? [""];
   return content ? [reasoning && el("span.reasoning", reasoning), content.slice(reasoning.length)] : el("i", "empty");
+}
+
+function image(digest, run) {
+  const src = `api/image?${query({ run, digest })}`;
+  const onerror = ({ target }) => (target.alt = `The image ${digest} is missing from the run's images folder.`);
+  const picture = el("img", { src, alt: "An image", loading: "lazy", onerror });
+  return el("a.image", { href: src, target: "_blank", title: "Open at full size" }, picture);
 }
 
 function piece({ text, ids, logprobs }) {

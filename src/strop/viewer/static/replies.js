@@ -76,7 +76,8 @@ function task(trace) {
 /** A card fetches its trace when it comes near the screen. It leaves out a prompt that is the same as `first`'s. */
 function cards(run, rows, first) {
   const largest = Math.max(...rows.map((row) => Math.abs(row.advantage ?? 0)));
-  const opening = (trace) => JSON.stringify(trace.nodes.slice(0, promptLength(trace)).map((node) => node.content));
+  const opening = (trace) =>
+    JSON.stringify(trace.nodes.slice(0, promptLength(trace)).map((node) => node.parts ?? node.content));
   const card = (row) => {
     const problem = el("div", failure(row.error, row.failure));
     const body = el("div.body", el("p.quiet", row.reply));
