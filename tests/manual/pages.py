@@ -11,7 +11,14 @@ MANUAL = sorted(ROOT.glob("docs/*/*.md"))
 INDEXES = sorted(
     index for part in ("examples", "benchmarks") for at in ("", "*/") for index in ROOT.glob(f"{part}/{at}README.md")
 )
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md"), *MANUAL, *INDEXES]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *ROOT.glob("docs/*.md"),
+    *MANUAL,
+    *INDEXES,
+]
 
 
 def name(page):
