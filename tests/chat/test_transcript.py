@@ -44,7 +44,7 @@ def shown(transcriber, messages, **options):
         "".join(f"[{decode([token])}]" if at in trained else decode([token]) for at, token in enumerate(ids)).replace(
             "][", ""
         )
-        for ids, trained in transcriber.sequences(messages, range(1, len(messages), 2), **options)
+        for ids, trained, _ in transcriber.sequences(messages, range(1, len(messages), 2), **options)
     ]
 
 
@@ -79,7 +79,7 @@ def test_the_mask_is_the_one_that_a_marked_template_gives_up_to_the_end_of_the_t
     messages = dialogue("A cab?", "Grab one.", "Why?", "A habit.")
     marked = tokenizer_for(f"{name}_training").chat_template
     expected = tokenizer.apply_chat_template(messages, chat_template=marked, return_assistant_tokens_mask=True)
-    ((token_ids, trained),) = transcriber.sequences(messages, [1, 3])
+    ((token_ids, trained, _),) = transcriber.sequences(messages, [1, 3])
     assert token_ids.tolist() == expected["input_ids"][: len(token_ids)]
     theirs = np.flatnonzero(expected["assistant_masks"])
     assert set(trained) <= set(theirs)
@@ -114,7 +114,7 @@ def test_a_sentencepiece_reply_gains_no_space():
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     source = "{% for message in messages %}{{ message.content }}{{ ':' if loop.first else '</s>' }}{% endfor %}"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=source)
-    ((token_ids, _),) = Transcriber(Template(tokenizer), [0]).sequences(dialogue("a", "a"), [1])
+    ((token_ids, *_),) = Transcriber(Template(tokenizer), [0]).sequences(dialogue("a", "a"), [1])
     assert token_ids.tolist() == tokenizer.apply_chat_template(dialogue("a", "a"))["input_ids"]
 
 
@@ -146,7 +146,7 @@ def test_the_messages_that_are_rendered_grow_in_step_with_the_turns(monkeypatch)
 
     monkeypatch.setattr(Template, "render", counting)
     messages = dialogue(*map(str, range(200)))
-    ((token_ids, _),) = transcriber.sequences(messages, range(1, 200, 2))
+    ((token_ids, *_),) = transcriber.sequences(messages, range(1, 200, 2))
     assert sum(rendered) < 12 * 100
     assert token_ids.tolist() == tokenizer.apply_chat_template(messages).input_ids[:-1]
 

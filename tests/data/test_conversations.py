@@ -103,7 +103,7 @@ def test_the_padding_of_parquet_and_csv_is_taken_off(tmp_path):
         ({"messages": [USER, {"content": "Hi"}]}, "message 2 has no role"),
         ({"messages": [USER, {**REPLY, "content": None}]}, "message 2 is from the assistant, and has no content"),
         ({"messages": [{"role": "user"}, REPLY]}, "message 1 is from the user, and has no content"),
-        ({"messages": [{**USER, "content": [{"type": "image"}]}, REPLY]}, "only text"),
+        ({"messages": [{**USER, "content": [{"type": "video"}]}, REPLY]}, "only text and images"),
         ({"messages": [USER, {**REPLY, "weight": 0.5}]}, "weight 0.5"),
         ({"messages": [USER, {"from": "function_call", "value": '{"name": '}]}, "broken JSON"),
         ({"messages": [USER, REPLY], "tools": [{"description": "?"}]}, '"tools" is not a list'),

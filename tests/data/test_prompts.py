@@ -85,15 +85,15 @@ def test_a_context_or_input_reaches_the_prompt_once(read, values, text, caplog):
 @pytest.mark.parametrize(
     "values",
     [
-        {"question": "Where?", "images": ["map.png"]},
-        {"question": "Where?", "image": {"bytes": b"\x89PNG"}},
-        {"question": "<image>Where?", "image": "00017"},
-        {"prompt": [{"role": "user", "content": "Where?", "images": ["aGk="]}]},
-        {"prompt": [{"role": "user", "content": [{"type": "image", "text": ""}, {"type": "text", "text": "Where?"}]}]},
+        {"question": "Where?", "videos": ["map.mp4"]},
+        {"question": "Where?", "audio": {"bytes": b"RIFF"}},
+        {"question": "<video>Where?", "video": "00017"},
+        {"prompt": [{"role": "user", "content": "Where?", "audios": ["aGk="]}]},
+        {"prompt": [{"role": "user", "content": [{"type": "video", "text": ""}, {"type": "text", "text": "Where?"}]}]},
     ],
 )
-def test_a_row_with_a_picture_is_invalid(read, values):
-    with pytest.raises(InvalidRow, match=r"image.* only text"):
+def test_a_row_with_a_video_or_a_sound_is_invalid(read, values):
+    with pytest.raises(InvalidRow, match=r"(video|audio).* only text and images"):
         read(values)
 
 

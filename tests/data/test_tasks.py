@@ -58,7 +58,10 @@ def test_accents_and_spaces_have_one_spelling():
         ({"question": 5, "answer": "1"}, "not text or a list of messages"),
         ({"question": "cut \ud83d", "answer": "1"}, "surrogate"),
         ({"prompt": [{"role": "system", "content": "Hi"}], "answer": "1"}, "no message from the user"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": "1"}, "such as an image"),
+        (
+            {"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": "1"},
+            "1 image placeholder and 0 images",
+        ),
     ],
 )
 def test_an_invalid_row_is_named(values, message):

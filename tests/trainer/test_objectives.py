@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from strop.algorithms.objective import Objective
 from strop.algorithms.settings import PRESETS
+from strop.chat.transcript import Transcript
 from strop.commands.build import build_trainer
 from strop.commands.config import resolve
 from strop.core.batch import Batch
@@ -115,7 +116,7 @@ def test_a_teacher_with_another_tokenizer_is_refused(tiny, tmp_path):
 
 def example(prompt, reply):
     sample = sample_of(prompt, reply)
-    return sample.token_ids, sample.trained
+    return Transcript(sample.token_ids, sample.trained)
 
 
 PAIRS = [([5, 6, 7], [8, 9, 10], [8, 11]), ([5, 6, 20, 21], [30], [31, 32, 33, 34])]

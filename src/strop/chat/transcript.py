@@ -18,6 +18,7 @@ from strop.chat.formats import ToolSchemas, arguments_of
 from strop.chat.prefill import render_turn, split_rendered
 from strop.chat.template import PLACEHOLDER, Template, Variables
 from strop.core.errors import UsageError
+from strop.core.images import ImageSpan
 from strop.core.message import Message
 
 _QUESTION, _ANSWER = Message(role="user", content="?"), Message(role="assistant", content=PLACEHOLDER)
@@ -25,10 +26,11 @@ _MIN_RUN = 4  # for fewer turns, full renders are just as fast
 
 
 class Transcript(NamedTuple):
-    """One training sequence, and the positions in it that are trained on."""
+    """One training sequence, the positions in it that are trained on, and where its images are."""
 
     token_ids: NDArray[np.int32]
     trained: NDArray[np.intp]
+    images: Sequence[ImageSpan] = ()
 
 
 class Transcriber:
@@ -61,12 +63,18 @@ class Transcriber:
     ) -> Iterator[Transcript]:
         """Tokenize the conversation, training on the messages whose indices are in `replies`.
 
-        A new sequence starts wherever the template rewrites the history, as when it drops earlier reasoning.
+        A new sequence starts wherever the template rewrites the history, as when it drops earlier reasoning. Images
+        must be data URLs.
         """
-        codec, tail, token_ids = self._codec, "", list[int]()
+        codec, tail, token_ids, end = self._codec, "", list[int](), 0
         trained: list[int] = []
         messages, prefill = self._split_rendered(messages)
         turns = self._turns(messages, replies, tools, variables or {})
+
+        def transcript() -> Transcript:
+            images = self.template.image_spans(messages[:end], token_ids)
+            return Transcript(np.array(token_ids, np.int32), np.array(trained, np.intp), images)
+
         for index, (continues, added, reply) in zip(replies, turns, strict=True):
             if index == 1 and reply.startswith(prefill):
                 added, reply = added + prefill, reply.removeprefix(prefill)
@@ -74,13 +82,13 @@ class Transcriber:
                 token_ids += codec.encode_continuing(tail, token_ids[-1], added)
             else:
                 if trained:
-                    yield Transcript(np.array(token_ids, np.int32), np.array(trained, np.intp))
+                    yield transcript()
                 tail, token_ids, trained = "", codec.encode(added), []
             reply_ids = codec.encode_continuing(tail + added, token_ids[-1], reply)
             trained += range(len(token_ids), len(token_ids) + len(reply_ids))
             token_ids += reply_ids
-            tail = (tail + added + reply)[-JOIN_CHARACTERS:]
-        yield Transcript(np.array(token_ids, np.int32), np.array(trained, np.intp))
+            tail, end = (tail + added + reply)[-JOIN_CHARACTERS:], index
+        yield transcript()
 
     def _split_rendered(self, messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
         """If the first message is already rendered, mark it, and move its prefill to the reply. Returns the prefill."""

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,7 +24,7 @@ from strop.core.concurrency import together
 from strop.core.errors import StropError, UsageError
 from strop.core.message import image_parts
 from strop.core.sampler import Sampler
-from strop.core.task import Task
+from strop.core.task import Task, has_images, label_of
 from strop.envs.env import Env, toolbox_of
 from strop.inference.client.remote import RemoteSampler, Replica
 from strop.inference.client.teacher import RemoteTeacher
@@ -152,6 +153,18 @@ def load_template(config: Config) -> Template:
     folder = locate(config.model)
     tokenizer = load_tokenizer(folder)
     return Template(tokenizer, config.rollout.chat_template_kwargs, load_processor(folder, config.processor_kwargs))
+
+
+def check_takes_images(config: Config, template: Template, envs: Iterable[Env]) -> None:
+    """Refuse tasks with images for a model that takes only text, before any of their rollouts fails."""
+    try:
+        _ = template.processor
+    except UsageError:
+        for task in filter(has_images, (task for env in envs for task in chain(env.tasks, env.eval_tasks))):
+            raise UsageError(
+                f"{label_of(task)}: the prompt has an image, and strop can give {config.model} only text. Use one of "
+                "the vision models that docs/guides/images.md lists, or remove the images from the tasks."
+            ) from None
 
 
 def prompt_tokens(template: Template, env: Env, task: Task) -> int:

@@ -126,4 +126,5 @@ def _check_resumable(config: Config, dataset: Dataset, checkpoint: Checkpoint) -
 
 def _validation_digest(dataset: Dataset) -> dict[str, str]:
     sequences = (each for example in dataset.validation for side in example.sides for each in side)
-    return {"the validation examples": digest(each.token_ids.tobytes().hex() for each in sequences)}
+    parts = (each.token_ids.tobytes().hex() + "".join(span.image.digest for span in each.images) for each in sequences)
+    return {"the validation examples": digest(parts)}

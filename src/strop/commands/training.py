@@ -15,6 +15,7 @@ from strop.algorithms.objective import Objective
 from strop.chat.transcript import Transcriber
 from strop.commands.build import (
     SyncWeights,
+    check_takes_images,
     load_template,
     open_runner,
     open_sampler,
@@ -73,6 +74,7 @@ async def train_rl(run: Run, envs: Mapping[str, Env]) -> None:
     config, topology = run.config, run.topology
     log.info("Training %s into %s.", config.model, run.directory.path)
     template = load_template(config)
+    check_takes_images(config, template, envs.values())
     keep_tokenizer(run.directory.path, template.tokenizer)
     objective = Objective(config.objective, config.rollout.max_tokens, config.rollout.temperature)
     weights = {label: settings.weight for label, settings in zip(envs, config.env, strict=True)}

@@ -11,7 +11,7 @@ from typing import Any
 
 from strop.core.errors import InvalidImage
 from strop.core.images import digest_of, is_pil
-from strop.core.message import Message, Prompt, as_messages, with_data_urls, with_digests
+from strop.core.message import Message, Prompt, as_messages, image_parts, with_data_urls, with_digests
 
 MAX_DEPTH = 50  # of a stored value
 
@@ -49,6 +49,10 @@ class Task:
 def stored_prompt(task: Task) -> Prompt:
     """The prompt with a digest in place of each image."""
     return task.prompt if isinstance(task.prompt, str) else list(map(with_digests, as_messages(task.prompt)))
+
+
+def has_images(task: Task) -> bool:
+    return not isinstance(task.prompt, str) and bool(image_parts(task.prompt))
 
 
 def label_of(task: Task) -> str:

@@ -31,6 +31,16 @@ CHOICE_SERIES = [
 ]
 CHOICE_COLUMNS = frozenset((*CHOICE_LISTS, *(series[0] for series in CHOICE_SERIES)))
 
+# A row's images are in one column, or in a series such as image_1, image_2. The values of IMAGE_COLUMNS are the order.
+_NUMBERED_IMAGES = [f"{word}{number}" for number in range(100) for word in ("image_", "image", "img_", "img")]
+IMAGE_SERIES = frozenset(_NUMBERED_IMAGES)
+FILE_NAME_COLUMNS = ("file_name", "file_names")  # only in the metadata file of an image folder
+_IMAGE_NAMES = (
+    *("images", "image", "decoded_image", "imgs", "img", "picture", "image_bytes", "image_base64"),
+    *("image_paths", "image_path", "img_path", "image_files", "image_file", "image_urls", "image_url"),
+)
+IMAGE_COLUMNS = {name: rank for rank, name in enumerate((*_IMAGE_NAMES, *FILE_NAME_COLUMNS, *_NUMBERED_IMAGES))}
+
 MISSING: Any = object()
 NumberedRows = Iterator[tuple[int, dict[str, Any]]]  # (row number from 1, values by column)
 

@@ -9,6 +9,7 @@ from typing import Any
 from strop.core.message import Message, as_messages
 from strop.data.choices import with_answer_style, with_choices
 from strop.data.columns import CHOICE_COLUMNS, CONVERSATION_COLUMNS, has_value, listed
+from strop.data.images import warn_of_other_images, with_images
 from strop.data.messages import messages_in, tools_of, transcript_in
 from strop.data.prompts import SYSTEM_COLUMNS, is_prefill, with_columns
 from strop.data.rows import TABLE_SUFFIXES, Row, is_data_set, read_rows
@@ -109,7 +110,10 @@ def conversations_of(row: Row, filtered: Collection[str] = ()) -> tuple[Conversa
         start = whole[: len(whole) - len(sides[0])]
     tools = tools_of(values[column]) if (column := _first(values, TOOLS)) else []
     variables = template_kwargs(row)
-    return tuple(Conversation(start + side, _trained(row, start, side), tools, variables) for side in sides)
+    warn_of_other_images(row)
+    return tuple(
+        Conversation(with_images(row, start + side), _trained(row, start, side), tools, variables) for side in sides
+    )
 
 
 def _single(row: Row) -> Parts:

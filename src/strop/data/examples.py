@@ -5,9 +5,10 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,22 @@ import numpy as np
 from strop.chat.reply import split_reasoning
 from strop.chat.template import Template
 from strop.chat.transcript import Transcriber, Transcript
-from strop.core.errors import UsageError
+from strop.core.errors import InvalidImage, PromptTooLong, UsageError
 from strop.core.garbage import gc_paused
-from strop.core.message import Message
+from strop.core.images import Image, digest_of, load_image, source_of
+from strop.core.message import Message, image_parts, with_data_urls
 from strop.core.paths import user_path
 from strop.core.records import DamagedTrace, checked_trace
 from strop.core.task import normalize_name
 from strop.core.trace import Trace, path_to
 from strop.data.conversations import Conversation, conversation_rows, conversations_of, is_marked_bad
 from strop.data.filters import row_filter
+from strop.data.images import decoding_ahead, image_keys, parts_of
 from strop.data.rows import Row, has_split
 from strop.data.settings import DataSettings
 from strop.data.tasks import InvalidRow, tasks_from
 from strop.storage.files import read_lines
+from strop.storage.images import IMAGES, image_names, with_images
 
 log = logging.getLogger("strop")
 
@@ -45,13 +49,45 @@ SUSPICIOUS_TEXT: dict[str, Callable[[str], object]] = {
 class Example:
     """`sides` holds one list of token sequences for SFT, or two (chosen and rejected) for a preference pair.
 
-    Examples with the same `prompt` and `system_prompt` are never split between training and validation.
+    Examples with the same `prompt` and `system_prompt` are never split between training and validation. To save
+    memory, the spans in `sides` lack their images' data. `sources` says where that is, by digest.
     """
 
     sides: tuple[list[Transcript], ...]
     prompt: str
     where: str
     system_prompt: str = ""
+    sources: Mapping[str, Any] | None = None
+
+    def with_image_data(self) -> tuple[list[Transcript], ...]:
+        """`sides`, with the images read again."""
+        if not self.sources:
+            return self.sides
+        try:
+            images = {digest: load_image(source) for digest, source in self.sources.items()}
+        except InvalidImage as error:
+            raise InvalidImage(f"{self.where}: {error}") from None
+        if any(image.digest != digest for digest, image in images.items()):
+            raise InvalidImage(f"{self.where}: an image has changed since the run read it. Restore it, and resume.")
+        return _replace_images(self.sides, lambda image: images[image.digest])
+
+
+def _replace_images(sides: Iterable[list[Transcript]], new: Callable[[Image], Image]) -> tuple[list[Transcript], ...]:
+    return tuple(
+        [each._replace(images=[replace(span, image=new(span.image)) for span in each.images]) for each in side]
+        for side in sides
+    )
+
+
+def _sources(messages: Iterable[Message]) -> dict[str, Any]:
+    return {digest_of(source): source for source in map(source_of, image_parts(messages))}
+
+
+def _with_sources(example: Example, sources: Mapping[str, Any]) -> Example:
+    """Keep each image in the form that `sources` has, such as a path, and not as a data URL."""
+    if not sources:
+        return example
+    return replace(example, sides=_replace_images(example.sides, partial(replace, url="")), sources=sources)
 
 
 class ExampleReader:
@@ -81,7 +117,7 @@ class ExampleReader:
             return self._example(row) if wanted(row) and not is_marked_bad(row, self._filtered) else None
 
         with gc_paused():
-            examples = tasks_from(rows, make, self._skip_invalid)
+            examples = tasks_from(decoding_ahead(rows, wanted), make, self._skip_invalid)
         if self._traces:
             log.info("Of the traces, %s.", "; ".join(f"{count:,} {outcome}" for outcome, count in self._traces.items()))
             if not filters:
@@ -94,7 +130,7 @@ class ExampleReader:
     def _example(self, row: Row) -> Example:
         try:
             example = self._from_trace(row) if is_trace(row) else self._from_conversations(row)
-        except UsageError as error:  # the chat template rejected this row
+        except (UsageError, PromptTooLong) as error:  # the chat template or the processor rejected this row
             raise InvalidRow(f"{str(error)[0].lower()}{str(error)[1:].removesuffix('.')}.") from None
         except RecursionError:
             raise InvalidRow("the row is nested too deeply.") from None
@@ -107,11 +143,13 @@ class ExampleReader:
     def _from_conversations(self, row: Row) -> Example:
         conversations = conversations_of(row, self._filtered)
         sides = tuple(self._within_limit(self._sequences(conversation, row.where)) for conversation in conversations)
+        messages = conversations[0].messages
+        asked, system = ([message for message in messages if message.role == role] for role in ("user", "system"))
         questions, system_prompt = (
-            " ".join(message.content for message in conversations[0].messages if message.role == role)
-            for role in ("user", "system")
+            " ".join([*(message.content for message in each), *image_keys(each)]) for each in (asked, system)
         )
-        return Example(sides, questions, row.where, system_prompt)
+        example = Example(sides, questions, row.where, system_prompt)
+        return _with_sources(example, _sources(message for each in conversations for message in each.messages))
 
     def _sequences(self, conversation: Conversation, where: str) -> Iterable[Transcript]:
         texts = [message.content for message in conversation.messages[: conversation.trained[-1] + 1]]
@@ -120,18 +158,19 @@ class ExampleReader:
         for name, found in SUSPICIOUS_TEXT.items():
             if name not in self._suspicious and any(map(found, texts)):
                 self._suspicious[name] = where
-        return self.transcriber.sequences(
-            conversation.messages, conversation.trained, conversation.tools, conversation.variables
-        )
+        messages = list(map(with_data_urls, conversation.messages))
+        return self.transcriber.sequences(messages, conversation.trained, conversation.tools, conversation.variables)
 
     def _from_trace(self, row: Row) -> Example:
         trace = _trace_in(row)
-        same = self._tokenizer_check.knows(trace)
-        sequences = self._within_limit(
-            _recorded_sequences(trace) if same else _retokenized_sequences(trace, self.transcriber)
-        )
+        same = _recorded_sequences(trace, self.transcriber.template) if self._tokenizer_check.knows(trace) else []
+        sequences = self._within_limit(same or _retokenized_sequences(trace, self.transcriber))
         self._traces["keep their token ids" if same else "are in another model's tokens, and are encoded again"] += 1
-        return Example((sequences,), str(row.values["task_id"]), row.where)
+        digests = {span.image.digest for each in sequences for span in each.images}
+        files = (_run_of(row) / IMAGES / name for digest in digests for name in image_names(digest))
+        stored = {file.stem: file for file in files if file.exists()}
+        sources = _sources(node.message for node in trace.nodes) | stored if digests else {}
+        return _with_sources(Example((sequences,), str(row.values["task_id"]), row.where), sources)
 
     def _within_limit(self, sequences: Iterable[Transcript]) -> list[Transcript]:
         kept = []
@@ -156,16 +195,27 @@ def trace_rows(path: str) -> Iterator[Row] | None:
     files = [file for file in sorted(folder.glob("train-*.jsonl" if trains else "*.jsonl")) if file.stat().st_size]
     if not files:
         raise UsageError(f"The run in {path} has no traces to train on.")
-    return (Row(record, f"{file.name}, row {at}") for file in files for at, record in enumerate(read_lines(file), 1))
+    return (
+        Row(record, f"{file.name}, row {at}", path=file.absolute())
+        for file in files
+        for at, record in enumerate(read_lines(file), 1)
+    )
 
 
 def is_trace(row: Row) -> bool:
     return "nodes" in row.values and "task_id" in row.values
 
 
+def _run_of(row: Row) -> Path:
+    """The run that a trace is from. A copy of a trace file may have `images/` beside it."""
+    folder = row.path.parent if row.path else Path()
+    return folder.parent if folder.name == "traces" else folder
+
+
 def _trace_in(row: Row) -> Trace:
     try:
-        trace = checked_trace(row.values)
+        has_images = row.values.get("format") not in (1, 2)
+        trace = checked_trace(with_images(row.values, _run_of(row)) if has_images else row.values)
     except DamagedTrace as problem:
         raise InvalidRow(str(problem)) from None
     if not _replies(trace):
@@ -173,9 +223,18 @@ def _trace_in(row: Row) -> Trace:
     return trace
 
 
-def _recorded_sequences(trace: Trace) -> list[Transcript]:
-    sequences = (Transcript(branch.token_ids, np.flatnonzero(branch.trained_mask)) for branch in trace.branches)
-    return [sequence for sequence in sequences if len(sequence.trained)]
+def _recorded_sequences(trace: Trace, template: Template) -> list[Transcript]:
+    """The trace's own token ids, or nothing if this model's processor writes other placeholders for its images."""
+    sequences = []
+    for branch in (branch for branch in trace.branches if branch.trained_mask.any()):
+        end = max(index for index, node in enumerate(branch.nodes, 1) if len(node.token_ids))
+        given = np.where(branch.sampled_mask, -1, branch.token_ids)  # a sampled placeholder stands for no image
+        try:
+            images = template.image_spans([node.message for node in branch.nodes[:end]], given.tolist())
+        except UsageError:
+            return []
+        sequences.append(Transcript(branch.token_ids, np.flatnonzero(branch.trained_mask), images))
+    return sequences
 
 
 def _retokenized_sequences(trace: Trace, transcriber: Transcriber) -> list[Transcript]:
@@ -187,7 +246,7 @@ def _retokenized_sequences(trace: Trace, transcriber: Transcriber) -> list[Trans
         replies = [position for position, index in enumerate(path) if index in remaining]
         *earlier, last = transcriber.sequences([trace.nodes[index].message for index in path], replies)
         if trace.truncated and not sequences and len(last.trained) > 1:
-            last = Transcript(last.token_ids[:-1], last.trained[:-1])
+            last = Transcript(last.token_ids[:-1], last.trained[:-1], last.images)
         sequences += [*earlier, last]
         remaining = [index for index in remaining if index not in path]
     return sequences
@@ -213,7 +272,7 @@ class TokenizerCheck:
         return (
             bool(prompt)
             and self._codec.spelling(self._generation_prompt) in self._codec.spelling(prompt)  # a prefill may follow it
-            and given[-1].message.content.strip() in self._text(prompt)
+            and all(part.get("text", "").strip() in self._text(prompt) for part in parts_of(given[-1].message))
             and answer.strip() in self._text(prompt + reply.token_ids.tolist())
         )
 

@@ -4,12 +4,15 @@ import itertools
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Any
 
 from strop.core.errors import nearest
-from strop.core.message import Message
+from strop.core.images import is_link
+from strop.core.message import Message, image_parts
 from strop.core.task import normalize_name
 from strop.data.columns import decoded, has_value, listed
+from strop.data.images import image_part, placed, sources_in
 from strop.data.tasks import InvalidRow, composed
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -24,8 +27,10 @@ OPENAI_ROLES = (*ROLES, "developer", "function", "ipython")
 ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
 CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 EXCHANGE_KEYS = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("human", "bot"))
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+IMAGE_KEYS = ("image", "images", "image_url")
+MEDIA_KEYS = ("video", "videos", "audio", "audios")
 
+_PART_KEYS = {"type", "text", "image", "image_url", "url", "path", "index"}
 _NOT_TEXT = re.compile("image|audio|video|file|tool")
 _BROKEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 _SPEAKER = re.compile(r"(?:\A|\n\n(?:### )?|### )(Human|Assistant):")
@@ -74,6 +79,10 @@ def transcript_in(value: Any) -> list[Message] | None:
     return messages_in(turns if turns[-1]["content"] else turns[:-1])
 
 
+def has_content(message: Message) -> bool:
+    return bool(message.content.strip() or image_parts([message]))
+
+
 def tools_of(value: Any) -> list[dict[str, Any]]:
     """Convert tool schemas or bare function schemas to OpenAI's layout."""
     return [
@@ -103,8 +112,8 @@ def _is_openai(item: Any) -> bool:
     """Whether a message needs no conversion. An unknown role, such as Granite's "document", goes to the template."""
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         return False
-    has_content = item.get("content") is not None or bool(item.get("tool_calls"))
-    return has_content and (item["role"] in OPENAI_ROLES or _role(item) not in ROLE_OF)
+    is_filled = item.get("content") is not None or bool(item.get("tool_calls"))
+    return is_filled and (item["role"] in OPENAI_ROLES or _role(item) not in ROLE_OF)
 
 
 def _without_nulls(item: dict[str, Any]) -> Message:
@@ -130,16 +139,52 @@ def _message(item: Any) -> Message:
     calls = message.pop("content", None) if written == "function_call" else None
     if calls := calls or message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"] = [*map(_call, _named_objects(calls, "has a tool call without a name, or broken JSON"))]
-    if not _with_text(message).content.strip() and message.role == "user":
+    if not has_content(_with_text(message)) and message.role == "user":
         raise InvalidRow("is from the user, and has no content.")
     return message
 
 
 def _with_text(message: Message) -> Message:
-    """Flatten the message's content to one string, in place. Reasoning parts move to `reasoning_content`."""
+    """Flatten the message's content in place: to one string, or to text and image parts if it has images.
+
+    Reasoning parts move to `reasoning_content`.
+    """
     if key := next((key for key in MEDIA_KEYS if message.get(key) and has_value(message[key])), None):
-        raise InvalidRow(f'has "{key}", and only text can be used.')
+        raise InvalidRow(f'has "{key}", and only text and images can be used.')
     content = message.get("content", "")
+    if _has_images(message.role, items := content if isinstance(content, list) else [content]):
+        message["content"] = list(_text_and_images(items))
+    else:
+        message["content"] = _flattened(message, content)
+    for key in IMAGE_KEYS:
+        if key in message and (sources := sources_in(message[key])):
+            if any(part["image"] is not None for part in image_parts([message])):
+                raise InvalidRow(f'has images both in its content and in "{key}". Keep them in one place.')
+            message["content"] = placed([message], sources)[0]["content"]
+            del message[key]
+    if message.role == "assistant" and image_parts([message]):
+        raise InvalidRow("is from the assistant, and has an image. A model can reply only with text.")
+    return message
+
+
+def _has_images(role: str, parts: list[Any]) -> bool:
+    """A tool's result may also be data about images, such as the results of a search."""
+    if not any(map(image_part, parts)):
+        return False
+    return role != "tool" or all(
+        isinstance(part, dict) and part.keys() <= _PART_KEYS and "type" in part and not is_link(part) for part in parts
+    )
+
+
+def _text_and_images(parts: list[Any]) -> Iterator[dict[str, Any]]:
+    for are_images, run in itertools.groupby(parts, lambda part: bool(image_part(part))):
+        if are_images:
+            yield from filter(None, map(image_part, run))
+        elif text := "".join(_part(part)[1] for part in run):
+            yield {"type": "text", "text": composed(text)}
+
+
+def _flattened(message: Message, content: Any) -> str:
     if message.role == "tool" and isinstance(content, list | dict):
         is_parts = bool(content) and all(
             isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
@@ -151,9 +196,8 @@ def _with_text(message: Message) -> Message:
         if reasoning_text := "".join(text for is_reasoning, text in parts if is_reasoning):
             message["reasoning_content"] = composed(reasoning_text)
     elif not isinstance(content, str | int | float) or content != content:  # pandas writes NaN for missing
-        raise InvalidRow(f"holds {content!r:.60}, and only text can be used.")
-    message["content"] = composed(json.dumps(content) if isinstance(content, bool) else str(content))
-    return message
+        raise InvalidRow(f"holds {content!r:.60}, and only text and images can be used.")
+    return composed(json.dumps(content) if isinstance(content, bool) else str(content))
 
 
 def _part(part: Any) -> tuple[bool, str]:
@@ -165,7 +209,7 @@ def _part(part: Any) -> tuple[bool, str]:
         for key in ("text", "content", "value", kind) if kind or len(part) == 1 else ("text",):
             if isinstance(text := part.get(key), str):
                 return kind in ("thinking", "reasoning") or part.get("thought") is True, text
-    raise InvalidRow(f"has a part that is not text, such as an image: {part!r:.60}. Remove it: only text can be used.")
+    raise InvalidRow(f"has the part {part!r:.60}, and only text and images can be used.")
 
 
 def _named_objects(value: Any, problem: str) -> list[dict[str, Any]]:

@@ -7,9 +7,18 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from strop.chat.prefill import END_OF_USER_TURN, is_rendered
-from strop.core.message import Message, Prompt, as_messages
-from strop.data.columns import ANSWER_COLUMNS, CHOICE_COLUMNS, CONVERSATION_COLUMNS, PROMPT_COLUMNS, has_value, lookup
-from strop.data.messages import ROLE_OF, messages_in
+from strop.core.message import Message, Prompt, as_messages, image_parts
+from strop.data.columns import (
+    ANSWER_COLUMNS,
+    CHOICE_COLUMNS,
+    CONVERSATION_COLUMNS,
+    IMAGE_COLUMNS,
+    PROMPT_COLUMNS,
+    has_value,
+    lookup,
+)
+from strop.data.images import is_media, parts_of, warn_of_other_images, with_images
+from strop.data.messages import MEDIA_KEYS, ROLE_OF, has_content, messages_in
 from strop.data.rows import Row
 from strop.data.tasks import InvalidRow, cell, clean_text, column_of, composed
 
@@ -18,47 +27,45 @@ HISTORY_COLUMNS = ("history", "chat_history", "conversation_history")
 BEFORE_QUESTION = ("instruction", "context", "contexts", "passage", "paragraph", "article", "story", "document", "body")
 AFTER_QUESTION = ("input",)
 ADDED_COLUMNS = (*SYSTEM_COLUMNS, *HISTORY_COLUMNS, *BEFORE_QUESTION, *AFTER_QUESTION)
-MEDIA_COLUMNS = (
-    *("image", "images", "image_1", "image_path", "image_url", "image_file", "img", "picture"),
-    *("video", "videos", "audio", "audios"),
-)
 # These columns change what a row means, but where they belong in the prompt cannot be guessed safely.
 UNSUPPORTED_COLUMNS = (
     *("question", "problem", "prompt", "query", "documents", "passages", "paragraphs", "evidence", "table"),
     *("examples", "few_shot", "few_shot_examples", "schema", "tools", "functions"),
 )
-KNOWN_COLUMNS = frozenset((*ADDED_COLUMNS, *MEDIA_COLUMNS, *UNSUPPORTED_COLUMNS, *CHOICE_COLUMNS))
+KNOWN_COLUMNS = frozenset((*ADDED_COLUMNS, *MEDIA_KEYS, *UNSUPPORTED_COLUMNS, *CHOICE_COLUMNS))
 
-_MEDIA_FILE = re.compile(r"^data:|^https?://|\.(png|jpe?g|gif|webp|bmp|svg|tiff?|mp[34]|wav|flac|webm)\b|^[\[{]", re.I)
-_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)[ _]?\d*\|?>")
+_NOT_PLAIN = KNOWN_COLUMNS.union(IMAGE_COLUMNS)
 _OPEN_ENDING = re.compile(r"(?:[:=,(\[{]|<\w+>|```\w+|\bis|\.\.\.|…)\s*$")
 _FINISHED = re.compile(r"\d|\\boxed|####|</answer>|```")
 SHORT_PREFILL = 200  # characters
 
 
 def prompt_of(row: Row, column: str | None = None, ignored: Collection[str] = ()) -> Prompt:
-    """Build a task's prompt: text for a single user message, and otherwise messages. A final reply is dropped.
+    """Build a task's prompt: text for a single user message without images, and otherwise messages. A final reply is dropped.
 
     `ignored` names the columns that the caller reads itself.
     """
     name = column_of(row, [column] if column else PROMPT_COLUMNS)
     text, value = cell(row, [name]), lookup(row.values, name)
     messages = messages_in(value, as_written=True)
+    warn_of_other_images(row)
     if messages is None:
         if not isinstance(value, str):
             raise InvalidRow(f"the prompt is {value!r:.60}, not text or a list of messages.")
-        if row.values.keys() & KNOWN_COLUMNS <= {name} and not is_rendered(value):  # the fast path, for most rows
+        if _NOT_PLAIN.intersection(row.values) <= {name} and not is_rendered(value):  # the fast path, for most rows
             return text
         messages = as_messages(value)
     prefill = _take_prefill(row, name, messages)
-    if not any(message.role == "user" and message.content.strip() for message in messages):
+    if not any(message.role == "user" and has_content(message) for message in messages):
         raise InvalidRow("the prompt has no message from the user.")
     for role in {message.role for message in messages}.difference(ROLE_OF):
         row.report("role", f'the prompt has the unusual role "{role:.60}", which a chat template may leave out.')
     messages = with_columns(row, name, messages, ignored=ignored)
     for message in messages:
-        message["content"] = composed(message.content) if is_rendered(message.content) else clean_text(message.content)
-    if len(messages) == 1 and not prefill:
+        if not image_parts([message]):
+            message["content"] = (composed if is_rendered(message.content) else clean_text)(message.content)
+    messages = with_images(row, messages)
+    if len(messages) == 1 and not prefill and not image_parts(messages):
         return messages[0].content
     return [dict(message) for message in messages + prefill]
 
@@ -112,7 +119,7 @@ def with_columns(
             continue
         del remaining[column]
     if before or after:
-        questions[-1]["content"] = composed("\n\n".join([*before, questions[-1].content, *after]))
+        questions[-1]["content"] = _surrounded(questions[-1], before, after)
     if names := [column for column in remaining if f"unused {column}" not in row.reported]:
         warn_unused(
             row, [column for column in names if not _is_redundant(column, _plain_text(remaining[column]), text)]
@@ -137,8 +144,23 @@ def appended(prompt: Prompt, text: str) -> Prompt:
         return f"{prompt[:end]}\n\n{text}{prompt[end:]}"
     messages = as_messages(prompt)
     question = next(message for message in reversed(messages) if message.role == "user")
-    question["content"] = appended(question.content, text)
+    has_images = image_parts([question])
+    question["content"] = _surrounded(question, [], [text]) if has_images else appended(question.content, text)
     return messages
+
+
+def _surrounded(message: Message, before: list[str], after: list[str]) -> str | list[Any]:
+    """The message's content, with paragraphs before its first text and after its end."""
+    if not image_parts([message]):
+        return composed("\n\n".join([*before, message.content, *after]))
+    parts = parts_of(message)
+    if parts[-1]["type"] != "text":
+        parts.append({"type": "text", "text": ""})
+    first = next(index for index, part in enumerate(parts) if part["type"] == "text")
+    for index, start, end in ((first, before, []), (-1, [], after)):
+        text = "\n\n".join(filter(None, [*start, parts[index]["text"], *end]))
+        parts[index] = {"type": "text", "text": composed(text)}
+    return parts if parts[-1]["text"] else parts[:-1]
 
 
 def mentions(text: str, part: str) -> bool:
@@ -192,11 +214,9 @@ def _may_hold_answer(row: Row, text: str) -> bool:
 
 
 def _refuse_media(columns: dict[str, Any], text: str) -> None:
-    for column in columns.keys() & MEDIA_COLUMNS:
-        value = columns[column]
-        is_media = _MEDIA_FILE.search(value) if isinstance(value, str) else isinstance(value, list | dict | bytes)
-        if is_media or _MEDIA_PLACEHOLDER.search(text):
-            raise InvalidRow(f'the column "{column}" has an image, a video or a sound, and only text can be used.')
+    for column in columns.keys() & MEDIA_KEYS:
+        if is_media(columns[column], text):
+            raise InvalidRow(f'the column "{column}" has a video or a sound, and only text and images can be used.')
 
 
 def _plain_text(value: Any) -> str:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, TextIO, cast
 from strop.core.errors import UsageError, nearest
 from strop.core.paths import user_path
 from strop.core.task import normalize_name
-from strop.data.columns import USUAL_COLUMNS, NumberedRows, normalize_names
+from strop.data.columns import IMAGE_COLUMNS, PROMPT_COLUMNS, USUAL_COLUMNS, NumberedRows, normalize_names
 from strop.data.encoding import as_text
 from strop.data.formats import csv_rows, document_values, json_rows, line_values, sheet_names, workbook_rows
 
@@ -45,6 +45,7 @@ class Row:
     reported: set[str] = field(default_factory=set, compare=False, repr=False)  # shared by the rows of one file
     answer_style: str = "label"  # one of `choices.ANSWER_STYLES`
     names: tuple[str, ...] = field(default=(), compare=False, repr=False)  # the columns' names before normalizing
+    path: Path | None = field(default=None, compare=False, repr=False)  # of the file or the folder, if it is local
 
     def report(self, kind: str, message: str, level: int = logging.WARNING) -> None:
         """Log a message about this row, at most once per `kind` and file."""
@@ -72,7 +73,7 @@ def read_rows(
     else:
         expected = {normalize_name(column) for column in (*USUAL_COLUMNS, *columns)}
         name, numbered = local.name, _file_rows(local, expected, split)
-    yield from _as_rows(numbered, name, path)
+    yield from _as_rows(numbered, name, path, local.absolute() if local.exists() else None)
 
 
 def rows_in_memory(source: Any, split: str | None) -> Iterator[Row]:
@@ -83,7 +84,10 @@ def rows_in_memory(source: Any, split: str | None) -> Iterator[Row]:
             raise UsageError(f'The data set has no split "{split}". {nearest(split, map(str, source))}')
         source = source[split]
     if hasattr(source, "with_format"):  # plain Python values, whatever format the caller has set
-        source = source.with_format(None)
+        source = source.with_format(None)  # a copy
+        for name, feature in (source.info.features or {}).items():
+            if normalize_name(name) in (*IMAGE_COLUMNS, *PROMPT_COLUMNS):
+                _keep_encoded(feature)
     records = source.to_dict("records") if hasattr(source, "iterrows") else source
 
     def checked(number: int, record: Any) -> tuple[int, dict[str, Any]]:
@@ -96,6 +100,17 @@ def rows_in_memory(source: Any, split: str | None) -> Iterator[Row]:
     return _as_rows(starmap(checked, enumerate(records, 1)), "data set", "The data set")
 
 
+def _keep_encoded(feature: Any) -> None:
+    """Make `datasets` give each image's file or path. Decoded images take many times the memory."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif hasattr(feature, "feature"):
+        _keep_encoded(feature.feature)
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _keep_encoded(inner)
+
+
 def _without_arrays(value: Any) -> Any:
     """pandas holds a list in a cell as a NumPy array."""
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -104,14 +119,14 @@ def _without_arrays(value: Any) -> Any:
     return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
-def _as_rows(numbered: NumberedRows, name: str, path: str) -> Iterator[Row]:
+def _as_rows(numbered: NumberedRows, name: str, path: str, local: Path | None = None) -> Iterator[Row]:
     reported: set[str] = set()
     number = None
     for number, values in numbered:
         names = tuple(values)
         if (plain := normalize_names(names)) != names:
             values = dict(zip(plain, values.values(), strict=True))
-        yield Row(values, f"{name}, row {number}", reported, names=names)
+        yield Row(values, f"{name}, row {number}", reported, names=names, path=local)
     if number is None:
         raise UsageError(f"{path} has no rows: it is empty, or holds only a header.")
 

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt
 
 from strop.core.errors import UsageError
+from strop.core.message import as_messages
 from strop.core.sampler import derive_seed
 from strop.core.settings import at_most
 from strop.core.task import Task, label_of
+from strop.data.images import image_keys
 
 log = logging.getLogger("strop")
 
@@ -95,10 +97,11 @@ def _digests(tasks: Sequence[Task]) -> tuple[NDArray[np.uint64], NDArray[np.uint
 
 
 def _text(task: Task, *, system: bool) -> str:
-    """The task's system prompt if `system` is set, and otherwise the rest of its prompt."""
+    """The task's system prompt if `system` is set, and otherwise the rest of its prompt. Digests stand for images."""
     if isinstance(task.prompt, str):
         return "" if system else task.prompt
-    return " ".join(message.content for message in task.messages if (message.role == "system") == system)
+    messages = [message for message in as_messages(task.prompt) if (message.role == "system") == system]
+    return " ".join([*(message.content for message in messages), *image_keys(messages)])
 
 
 def _digest(text: str) -> int:

@@ -11,9 +11,10 @@ from typing import Any
 from pydantic import PositiveInt
 
 from strop.core.garbage import gc_paused
-from strop.core.message import Prompt, as_messages
+from strop.core.message import Prompt, as_messages, image_parts, with_digests
 from strop.core.task import Task, normalize_name
 from strop.data.columns import ANSWER_COLUMNS, MISSING, PROMPT_COLUMNS, has_value, listed, lookup
+from strop.data.images import without_image_data
 from strop.data.messages import messages_in
 from strop.data.prompts import prompt_of
 from strop.data.rows import TABLE_SUFFIXES, Row, rows_in_memory
@@ -23,6 +24,7 @@ from strop.envs.env import Env
 from strop.envs.math_prompts import ASKS_FOR_BOX, with_instruction
 from strop.envs.sources import TaskSource, shared_options
 from strop.rewards.named import RewardTable, extractor_of, named_rewards, own_rewards
+from strop.rewards.signatures import IMAGE_ARGUMENTS
 
 PROMPTS = ("prompt", *PROMPT_COLUMNS, "text")
 ANSWERS = (*ANSWER_COLUMNS, "solution", "label", "target")
@@ -57,7 +59,7 @@ def load(
     named = named_rewards(rewards, own, extractor=extractor, overlong_buffer_tokens=overlong_buffer_tokens)
     graded_with = extractor_of(named)
     tasks, eval_tasks = _read(source, prompt_column, answer_column, instruction, needs_answer=bool(graded_with))
-    texts = (message.content for task in [*tasks[:100], *eval_tasks[:100]] for message in task.messages)
+    texts = (message.content for task in [*tasks[:100], *eval_tasks[:100]] for message in as_messages(task.prompt))
     if graded_with == "boxed" and not any(map(ASKS_FOR_BOX.search, texts)):
         logging.getLogger("strop").warning(
             r"The built-in rewards look for an answer in \boxed{}, and the prompts do not ask for that. "
@@ -91,7 +93,8 @@ def load_tasks(
 def row_info(row: Row, prompt_column: str, prompt: Prompt) -> dict[str, Any]:
     """The row's cells under the file's own column names, for reward functions.
 
-    "prompt" holds the prompt as TRL would have it: as text, or as messages if the file has those.
+    "prompt" holds the prompt as TRL would have it: as text, or as messages if the file has those. Images are in the task's
+    prompt, so their data is left out, and so are the columns "image" and "images", which rewards get from the prompt.
     """
     names = [name.strip() for name in row.names] or list(row.values)
     info = {
@@ -101,7 +104,12 @@ def row_info(row: Row, prompt_column: str, prompt: Prompt) -> dict[str, Any]:
     }
     cell = lookup(row.values, prompt_column)
     is_text = isinstance(cell, str) and messages_in(cell, as_written=True) is None
-    return info | {"prompt": clean_text(cell) if is_text else as_messages(prompt)}
+    info["prompt"] = clean_text(cell) if is_text else list(map(with_digests, as_messages(prompt)))
+    if isinstance(prompt, str) or not image_parts(prompt):
+        return info
+    return {
+        name: without_image_data(value) for name, value in info.items() if normalize_name(name) not in IMAGE_ARGUMENTS
+    }
 
 
 def convert_numbers(source: TaskSource, tasks: Sequence[Task], answer_column: str | None) -> None:

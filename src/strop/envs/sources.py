@@ -11,9 +11,11 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 
 from strop.core.errors import UsageError
+from strop.core.message import as_messages
 from strop.core.paths import user_path
 from strop.core.task import Task
 from strop.data.filters import row_filter
+from strop.data.images import decoding_ahead
 from strop.data.prompts import SYSTEM_COLUMNS
 from strop.data.rows import Row, has_split, is_data_set, read_rows
 from strop.data.splits import GeneratedCount, Splits, generate, hold_out, without_overlap
@@ -121,10 +123,11 @@ class TaskSource:
             task = from_row(replace(row, values=row.values | dict.fromkeys(row.values.keys() & SYSTEM_COLUMNS)))
             if isinstance(task.prompt, str):
                 return task
-            return replace(task, prompt=[message for message in task.messages if message.role != "system"])
+            return replace(task, prompt=[message for message in as_messages(task.prompt) if message.role != "system"])
 
-        wanted, rows = row_filter(self.filters or {}), given or self._rows(self.split, columns)
-        tasks = tasks_from(prepare(rows), lambda row: task_of(row) if wanted(row) else None, self.skip_invalid)
+        wanted = row_filter(self.filters or {})
+        rows = decoding_ahead(prepare(given or self._rows(self.split, columns)), wanted)
+        tasks = tasks_from(rows, lambda row: task_of(row) if wanted(row) else None, self.skip_invalid)
         if not tasks:
             raise UsageError(f"No row of {self.path} passes the filters {self.filters}. Widen them.")
         if self.eval_path is not None:
@@ -133,7 +136,9 @@ class TaskSource:
             rows = self._rows(self.eval_split, columns)
         else:
             return ([], tasks) if self.eval_count == "all" else hold_out(tasks, self.eval_count)
-        tasks, eval_tasks = without_overlap(tasks, tasks_from(prepare(rows), task_of, self.skip_invalid))
+        tasks, eval_tasks = without_overlap(
+            tasks, tasks_from(decoding_ahead(prepare(rows)), task_of, self.skip_invalid)
+        )
         return tasks, hold_out(eval_tasks, self.eval_count)[1] if isinstance(self.eval_count, int) else eval_tasks
 
     def hide_from_sandboxes(self) -> None:

@@ -70,8 +70,9 @@ class Dataset:
     def state(self) -> dict[str, Any]:
         """The state for a checkpoint, with a digest of all the training examples in order."""
         digest = hashlib.blake2b(digest_size=16)
-        for token_ids, trained in (each for example in self.training for side in example.sides for each in side):
-            digest.update(token_ids.astype("<i4").tobytes() + trained.astype("<i4").tobytes())
+        for each in (each for example in self.training for side in example.sides for each in side):
+            digest.update(each.token_ids.astype("<i4").tobytes() + each.trained.astype("<i4").tobytes())
+            digest.update("".join(span.image.digest for span in each.images).encode())
         return {"digest": digest.hexdigest(), "validates": bool(self.validation)}
 
 
@@ -118,27 +119,28 @@ class ExampleSource:
 
 
 def batch_of(examples: Sequence[Example]) -> Batch:
-    if len(examples[0].sides) == 2:
-        return preference_batch([(example.sides[0], example.sides[1]) for example in examples])
-    return likelihood_batch([sequence for example in examples for sequence in example.sides[0]])
+    loaded = [example.with_image_data() for example in examples]
+    if len(loaded[0]) == 2:
+        return preference_batch([(chosen, rejected) for chosen, rejected in loaded])
+    return likelihood_batch([sequence for (side,) in loaded for sequence in side])
 
 
 def likelihood_batch(examples: Sequence[Transcript]) -> Batch:
     """A batch for SFT, whose loss is the mean over the trained tokens."""
-    return Batch([_sample(example) for example in examples], sum(len(trained) for _, trained in examples))
+    return Batch([_sample(example) for example in examples], sum(len(example.trained) for example in examples))
 
 
 def preference_batch(pairs: Sequence[tuple[Sequence[Transcript], Sequence[Transcript]]]) -> Batch:
     """A batch for DPO, whose loss is the mean over pairs. A pair holds the chosen and the rejected sequences."""
     samples = []
     for number, (chosen, rejected) in enumerate(pairs):
-        weight = 1 / sum(len(trained) for _, trained in (*chosen, *rejected))
+        weight = 1 / sum(len(example.trained) for example in (*chosen, *rejected))
         samples += [_sample(example, weight, 1, number) for example in chosen]
         samples += [_sample(example, weight, -1, number) for example in rejected]
     return Batch(samples, len(pairs))
 
 
 def _sample(example: Transcript, weight: float = 1, advantage: float = 1, sequence: int = -1) -> Sample:
-    token_ids, trained = example
+    token_ids, trained, images = example
     ones = np.ones(len(trained), dtype=np.float32)
-    return Sample(token_ids, trained, ones * weight, ones * advantage, np.zeros_like(ones), sequence)
+    return Sample(token_ids, trained, ones * weight, ones * advantage, np.zeros_like(ones), sequence, images=images)

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 from typing import Any, Literal, SupportsInt
 
 from strop.core.errors import UsageError
-from strop.core.message import Message
-from strop.core.task import Task, normalize_name
+from strop.core.images import is_link, load_image, source_of
+from strop.core.message import Message, as_messages, image_parts
+from strop.core.task import Task, has_images, normalize_name
 from strop.core.trace import Trace, split_prompt
 from strop.rewards.reward import GroupReward, Reward, RewardFunction, as_list
 
@@ -22,6 +23,7 @@ Parameters = Mapping[str, inspect.Parameter]
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VERL_ARGUMENTS = ("solution_str", "ground_truth", "data_source", "extra_info")
+IMAGE_ARGUMENTS = ("image", "images")
 MAX_STEPS: ContextVar[int] = ContextVar("max_steps", default=0)
 """The run's `steps`, for `trainer_state.max_steps`."""
 
@@ -64,7 +66,9 @@ def adapted(reward: Reward, tasks: Iterable[Task]) -> Reward:
                 reward.name,
             )
         return Reward(partial(_as_verl, reward.fn), reward.weight, **_options(reward))
-    columns = tuple(dict.fromkeys(name for task in tasks for name in _columns(task)))
+    columns = tuple(
+        dict.fromkeys(name for task in tasks for name in (*_columns(task), *IMAGE_ARGUMENTS * has_images(task)))
+    )
     _check_given(reward, parameters, (*TRL_ARGUMENTS, *columns))
     return GroupReward(partial(_as_trl, reward.fn, columns, _MaxSteps()), reward.weight, **_options(reward))
 
@@ -138,6 +142,17 @@ def _columns(task: Task) -> dict[str, Any]:
     return columns if task.answer is None or "answer" in columns else {"answer": task.answer, **columns}
 
 
+def _takes_images(fn: RewardFunction) -> bool:
+    return any(name in IMAGE_ARGUMENTS or each.kind is each.VAR_KEYWORD for name, each in _parameters(fn).items())
+
+
+def _image_columns(task: Task) -> dict[str, Any]:
+    """The prompt's images, decoded as `datasets` gives them to TRL."""
+    parts = image_parts(as_messages(task.prompt))
+    images = [load_image(source_of(part)).pixels() for part in parts if not is_link(part)]
+    return {"image": next(iter(images), None), "images": images}
+
+
 def _ground_truth(task: Task) -> Any:
     own = task.info.get("reward_model") if isinstance(task.info, Mapping) else None
     return own.get("ground_truth", task.answer) if isinstance(own, Mapping) else task.answer
@@ -166,7 +181,8 @@ def _as_trl(fn: RewardFunction, columns: Sequence[str], max_steps: SupportsInt, 
         for own, value in zip(details, values, strict=True):
             own[column] = value
 
-    rows = [_columns(trace.task) for trace in traces]
+    images = _image_columns(traces[0].task) if "images" in columns and _takes_images(fn) else {}  # a group has one task
+    rows = [images | _columns(trace.task) for trace in traces]
     steps = [span.version for trace in traces for node in trace.nodes for span in node.versions]
     shared = {name: [row.get(name) for row in rows] for name in columns} | {
         "completion_ids": [_completion_ids(trace) for trace in traces],
@@ -175,7 +191,7 @@ def _as_trl(fn: RewardFunction, columns: Sequence[str], max_steps: SupportsInt, 
         "log_extra": log_extra,
     }
 
-    def as_messages() -> Any:
+    def as_chat() -> Any:
         prompts = [copy.deepcopy(trace.task.messages) for trace in traces]
         return _call(fn, shared | {"prompts": prompts, "completions": list(map(_completion, traces))})
 
@@ -191,7 +207,7 @@ def _as_trl(fn: RewardFunction, columns: Sequence[str], max_steps: SupportsInt, 
             for value, own in zip(scores, details, strict=True)
         ]
 
-    return _first_fit([as_text, as_messages] if _text_prompt(traces[0].task) else [as_messages], with_details)
+    return _first_fit([as_text, as_chat] if _text_prompt(traces[0].task) else [as_chat], with_details)
 
 
 _misused: ContextVar[list[object]] = ContextVar("misused")
@@ -246,7 +262,7 @@ def _text_prompt(task: Task) -> str | None:
     if isinstance(task.prompt, str):
         return task.prompt
     if isinstance(task.info, Mapping) and isinstance(task.info.get("prompt"), str):
-        return next((message.content for message in reversed(task.messages) if message.role == "user"), None)
+        return next((message.content for message in reversed(as_messages(task.prompt)) if message.role == "user"), None)
     return None
 
 

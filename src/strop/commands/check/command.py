@@ -22,8 +22,10 @@ from strop.commands.check.report import Finding, Report, counted, first_few, quo
 from strop.commands.config import Config, Source, check_trainable, load_envs, resolve
 from strop.core.garbage import gc_paused
 from strop.core.interruption import run_interruptibly
+from strop.core.message import as_messages
 from strop.core.paths import from_current_directory
 from strop.core.task import Task
+from strop.data.images import image_keys
 from strop.envs.env import Env, GroupEnv, without_rewards
 from strop.envs.harbor.env import HarborEnv
 from strop.model.hub import asking_hub_once
@@ -171,7 +173,8 @@ def _keys(env: Env, tasks: Sequence[Task]) -> Iterator[Hashable]:
 
 
 def _prompt_key(task: Task) -> Hashable:
-    texts = [task.prompt] if isinstance(task.prompt, str) else [message.content for message in task.messages]
+    messages = as_messages(task.prompt)
+    texts = [*(message.content for message in messages), *image_keys(messages)]
     return hash(tuple(" ".join(text.split()) for text in texts))
 
 
@@ -180,5 +183,5 @@ def _source(tasks: Sequence[Task], index: int) -> str:
 
 
 def _source_and_prompt(tasks: Sequence[Task], index: int) -> str:
-    messages = tasks[index].messages
+    messages = as_messages(tasks[index].prompt)
     return f"{_source(tasks, index)} ({quoted(messages[-1].content if messages else '')})"

@@ -23,9 +23,9 @@ from strop.chat.text_backend import Response, TextBackend
 from strop.commands.check.report import Finding, counted, first_few, quoted
 from strop.core.concurrency import for_each
 from strop.core.errors import RolloutError, RolloutTimeout, UsageError
-from strop.core.message import Message
+from strop.core.message import Message, as_messages
 from strop.core.sampler import SamplingParams
-from strop.core.task import Task, jsonable, label_of
+from strop.core.task import Task, jsonable, label_of, stored_prompt
 from strop.core.trace import Trace
 from strop.envs.env import Env, GroupEnv, run_rollout, toolbox_of
 from strop.envs.harbor.agent import Shell, bash, format_result
@@ -114,7 +114,8 @@ def shuffled_tasks(env: Env, limit: int) -> list[Task]:
     """Up to `limit` training and evaluation tasks, in a pseudo-random order that does not depend on row order."""
 
     def rank(task: Task) -> bytes:
-        return hashlib.blake2b(repr((task.prompt, task.answer)).encode(errors="replace"), digest_size=8).digest()
+        content = repr((stored_prompt(task), task.answer))
+        return hashlib.blake2b(content.encode(errors="replace"), digest_size=8).digest()
 
     return heapq.nsmallest(limit, [*env.tasks, *env.eval_tasks], key=rank)
 
@@ -176,7 +177,7 @@ def text_of(answer: Any) -> str:
 
 def prompt_tags(task: Task) -> list[str]:
     """The XML tags that the prompt mentions. The answer probably belongs in one of them."""
-    return list(dict.fromkeys(tag for message in task.messages for tag in TAG.findall(message.content)))[:8]
+    return list(dict.fromkeys(tag for message in as_messages(task.prompt) for tag in TAG.findall(message.content)))[:8]
 
 
 async def try_golds(probe: Probe, tasks: Sequence[Task]) -> Golds | None:

@@ -22,6 +22,7 @@ from strop.commands.check.gold import (
     reward_of,
 )
 from strop.commands.check.report import Finding, quoted
+from strop.core.message import as_messages
 from strop.core.task import Task
 from strop.core.trace import Trace
 
@@ -55,7 +56,7 @@ def _rivals(task: Task, golds: Golds) -> list[Task]:
 
 
 def echo(task: Task, golds: Golds | None) -> list[Script]:
-    return [[message.content] for message in task.messages[-1:]]
+    return [[message.content] for message in as_messages(task.prompt)[-1:]]
 
 
 def constant(task: Task, golds: Golds | None) -> list[Script]:

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,15 +14,26 @@ from statistics import fmean
 import psutil
 import torch
 
-from strop.commands.build import load_engine, load_template, open_runner, prompt_tokens, typical_prompt_tokens
+from strop.chat.template import Template
+from strop.commands.build import (
+    check_takes_images,
+    load_engine,
+    load_template,
+    open_runner,
+    prompt_tokens,
+    typical_prompt_tokens,
+)
 from strop.commands.check.gold import is_built_in
 from strop.commands.check.judges import JUDGED_GROUPS, is_judge, judge_findings
 from strop.commands.check.report import Finding, counted, first_few, quoted
 from strop.commands.config import Config
 from strop.commands.memory import GIB, LIBRARY_BYTES, MemoryModel, frozen_bytes
 from strop.core.concurrency import for_each, together
+from strop.core.errors import InvalidImage, PromptTooLong, UsageError
+from strop.core.images import is_link, load_image, source_of
+from strop.core.message import as_messages, image_parts
 from strop.core.sampler import SamplingParams, derive_seed
-from strop.core.task import Task, label_of
+from strop.core.task import Task, has_images, label_of
 from strop.core.trace import Group, split_prompt
 from strop.envs.env import Env, add_group_rewards, rescore, without_rewards
 from strop.inference.engine.engine import Engine
@@ -38,6 +49,8 @@ MAX_SAMPLES = 100  # for a reward that is not built in, which may be a paid judg
 MIN_SAMPLING_SECONDS = 15  # even if the model was slow to download
 PROMPT_TOKENS = 256
 LONGEST_PROMPTS = 100
+LONGEST_WITH_IMAGES = 16  # the processor runs once for each size of image
+IMAGE_CHARACTERS, PIXELS_PER_CHARACTER = 256, 256  # roughly what an image adds to a prompt, in characters of text
 SHOWN_CHARACTERS = 300
 MIN_SCORED_GROUPS = 2  # one group without reward variance proves nothing
 MAX_TRUNCATED_FRACTION = 2 / 3
@@ -47,16 +60,18 @@ TOO_LONG_SECONDS = 30 * 86_400
 
 @dataclass(frozen=True)
 class Speed:
-    """Seconds per token, in batched decode and in prefill."""
+    """Seconds per token, in batched decode and in prefill, and the seconds that a group's images take to encode."""
 
     decode: float
     prefill: float
+    images: float = 0
 
 
 async def model_findings(
     config: Config, envs: Mapping[str, Env], trained: Mapping[str, Env], deadline: float
 ) -> list[Finding]:
     device, template = choose_device(config.device), load_template(config)
+    check_takes_images(config, template, envs.values())
     prompt, has_sampler = typical_prompt_tokens(template, trained.values()), not config.inference.urls
     memory, free = MemoryModel.of(config, device, prompt, is_sft=False, has_sampler=has_sampler), free_bytes(device)
     findings = [memory_finding(memory, free)]
@@ -74,12 +89,15 @@ async def model_findings(
         findings += [replace(finding, env=name) for finding in found]
 
     prefill_seconds = await _prefill_seconds(engine)
+    image_seconds = await _image_seconds(engine, template, trained.values(), prefill_seconds)
     start, computed = time.monotonic(), engine.computed_tokens
     async with open_runner(config, engine, template) as runner:
         groups = await _sample(config, trained, runner, max(deadline - start, MIN_SAMPLING_SECONDS))
-    token_seconds = (time.monotonic() - start) / max(engine.computed_tokens - computed, 1)
+    seconds = time.monotonic() - start
+    seconds -= min(image_seconds * sum(map(len, groups.values())), 0.9 * seconds)
+    token_seconds = seconds / max(engine.computed_tokens - computed, 1)
     # Prefill is never slower per token than decode. If it seems so, its short measurement was noisy.
-    speed = Speed(token_seconds, min(prefill_seconds, token_seconds))
+    speed = Speed(token_seconds, min(prefill_seconds, token_seconds), image_seconds)
     for name, sampled in groups.items():
         judged = await _judge(envs[name], sampled, config.rollout.timeout_seconds)
         checks = no_variance(sampled), truncation(sampled, config.rollout.max_tokens), failures(sampled)
@@ -159,14 +177,35 @@ async def _prefill_seconds(engine: Engine) -> float:
     return min(times) / count
 
 
+async def _image_seconds(engine: Engine, template: Template, envs: Iterable[Env], prefill_seconds: float) -> float:
+    """The vision tower's time for the average task, from the prefill of one prompt with images."""
+    tasks = [task for env in envs for task in env.tasks]
+    if not (shown := list(filter(has_images, tasks))):
+        return 0
+    with suppress(UsageError, PromptTooLong):  # `long_prompts` and the rollouts report that
+        token_ids = template.prompt_ids(messages := shown[0].messages)
+        params, start = SamplingParams(max_tokens=1, images=template.image_spans(messages, token_ids)), time.monotonic()
+        await engine.sample(token_ids, params)
+        return max(time.monotonic() - start - len(token_ids) * prefill_seconds, 0) * len(shown) / len(tasks)
+    return 0
+
+
 def long_prompts(tasks: Sequence[Task], tokens: Callable[[Task], int], context: int, reply: int) -> Iterator[Finding]:
     """Report prompts that leave too little context for a reply. Only the longest, by characters, are tokenized."""
-    lengths = [(tokens(task), label_of(task)) for task in heapq.nlargest(LONGEST_PROMPTS, tasks, key=_characters)]
+    tried = LONGEST_WITH_IMAGES if any(map(has_images, tasks)) else LONGEST_PROMPTS
+    lengths, refused = [], []
+    for task in heapq.nlargest(tried, tasks, key=_characters):
+        try:
+            lengths.append((tokens(task), label_of(task)))
+        except (InvalidImage, PromptTooLong) as error:
+            refused.append(f"{label_of(task)}: {error}")
+    if refused:
+        yield Finding("images", refused[0], "Replace or remove such images. Their rollouts would fail.")
     over = [f"{label} has {count:,}" for count, label in sorted(lengths, reverse=True) if count + reply > context]
     if over:
         yield Finding(
             "long prompts",
-            f"{'At least ' * (len(over) == LONGEST_PROMPTS)}{counted(len(over), 'prompt')} too long to leave "
+            f"{'At least ' * (len(over) == tried)}{counted(len(over), 'prompt')} too long to leave "
             f"{reply:,} tokens for a reply in a context of {context:,}: {first_few(over)}.",
             "Shorten or remove them, lower rollout.max_tokens, or use a model with a longer context.",
         )
@@ -219,7 +258,11 @@ def failures(groups: Sequence[Group]) -> Iterator[Finding]:
 def _characters(task: Task) -> int:
     if isinstance(task.prompt, str):
         return len(task.prompt)
-    return sum(len(message.get("content") or "") for message in task.prompt)
+    sizes = [
+        load_image(source_of(part)).size for part in image_parts(task.prompt) if source_of(part) and not is_link(part)
+    ]
+    images = sum(IMAGE_CHARACTERS + width * height // PIXELS_PER_CHARACTER for width, height in sizes)
+    return images + sum(len(message.content) for message in as_messages(task.prompt))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -257,7 +300,7 @@ def time_finding(config: Config, groups: Sequence[Group], speed: Speed, evaluate
         prompt, rest = 0, config.rollout.max_tokens
 
     def sampling_seconds(replies: int) -> float:
-        return prompt * speed.prefill + replies * rest * speed.decode  # one prefill per group
+        return speed.images + prompt * speed.prefill + replies * rest * speed.decode  # one prefill per group
 
     size = config.rollout.group_size
     training = (prompt + size * rest) * speed.prefill * TRAINING_PASSES

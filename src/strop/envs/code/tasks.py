@@ -14,7 +14,7 @@ import textwrap
 import unicodedata
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from strop.core.task import Task
@@ -77,7 +77,7 @@ def task_of(row: Row, prompt_column: str | None, tests_column: str | None, shown
     # HumanEval's prompt is code to complete, and its tests may use that code's other functions.
     code = _text(row, column).replace("\N{NO-BREAK SPACE}", " ")
     if not starter and (given := source.complete_starter(code)):
-        request = Row(row.values | {column: "Complete this Python code."}, row.where, row.reported)
+        request = replace(row, values=row.values | {column: "Complete this Python code."})
         prompt, starter, prelude = prompt_of(request, column, NOT_IN_PROMPT), code, given
     elif column != "prompt":
         prelude += source.complete_starter(_text(row, "prompt"))
