@@ -32,7 +32,7 @@ def turns(sequences):
     """The ids before each run of trained tokens, and those of the run."""
     return [
         (token_ids[: run[0]].tolist(), token_ids[run].tolist())
-        for token_ids, trained in sequences
+        for token_ids, trained, _ in sequences
         for run in np.split(trained, np.flatnonzero(np.diff(trained) > 1) + 1)
     ]
 

@@ -37,7 +37,7 @@ IMAGE_SERIES = frozenset(_NUMBERED_IMAGES)
 FILE_NAME_COLUMNS = ("file_name", "file_names")  # only in the metadata file of an image folder
 _IMAGE_NAMES = (
     *("images", "image", "decoded_image", "imgs", "img", "picture", "image_bytes", "image_base64"),
-    *("image_paths", "image_path", "img_path", "image_files", "image_file", "image_urls", "image_url"),
+    *("image_paths", "image_path", "img_path", "image_files", "image_file", "image_url"),
 )
 IMAGE_COLUMNS = {name: rank for rank, name in enumerate((*_IMAGE_NAMES, *FILE_NAME_COLUMNS, *_NUMBERED_IMAGES))}
 

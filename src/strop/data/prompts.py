@@ -41,7 +41,7 @@ SHORT_PREFILL = 200  # characters
 
 
 def prompt_of(row: Row, column: str | None = None, ignored: Collection[str] = ()) -> Prompt:
-    """Build a task's prompt: text for a single user message without images, and otherwise messages. A final reply is dropped.
+    """Build a task's prompt: text for one user message without images, or else messages. A final reply is dropped.
 
     `ignored` names the columns that the caller reads itself.
     """

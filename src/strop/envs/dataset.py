@@ -93,8 +93,8 @@ def load_tasks(
 def row_info(row: Row, prompt_column: str, prompt: Prompt) -> dict[str, Any]:
     """The row's cells under the file's own column names, for reward functions.
 
-    "prompt" holds the prompt as TRL would have it: as text, or as messages if the file has those. Images are in the task's
-    prompt, so their data is left out, and so are the columns "image" and "images", which rewards get from the prompt.
+    "prompt" holds the prompt as TRL would have it: as text, or as messages if the file has those. The data of images
+    is left out, and so are the columns "image" and "images", which rewards get from the task's prompt.
     """
     names = [name.strip() for name in row.names] or list(row.values)
     info = {

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal, SupportsInt
 
@@ -66,9 +67,8 @@ def adapted(reward: Reward, tasks: Iterable[Task]) -> Reward:
                 reward.name,
             )
         return Reward(partial(_as_verl, reward.fn), reward.weight, **_options(reward))
-    columns = tuple(
-        dict.fromkeys(name for task in tasks for name in (*_columns(task), *IMAGE_ARGUMENTS * has_images(task)))
-    )
+    names = ((*_columns(task), *IMAGE_ARGUMENTS) if has_images(task) else _columns(task) for task in tasks)
+    columns = tuple(dict.fromkeys(chain.from_iterable(names)))
     _check_given(reward, parameters, (*TRL_ARGUMENTS, *columns))
     return GroupReward(partial(_as_trl, reward.fn, columns, _MaxSteps()), reward.weight, **_options(reward))
 

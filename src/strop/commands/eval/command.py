@@ -1,7 +1,7 @@
 """`strop eval`: sample or rescore rollouts, from a local model or an endpoint, and write `results.json`."""
 
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -70,7 +70,11 @@ async def _sample(config: Config, envs: Mapping[str, Env], progress: Progress) -
             config = config.model_copy(update={"model": endpoint.model})
         directory = stack.enter_context(evaluation_directory(config, envs))
         log.info("Evaluating %s at temperature %g, into %s.", config.model, config.rollout.temperature, directory)
-        runner = nullcontext(_endpoint_rollouts(config, endpoint)) if endpoint else _local_rollouts(config, directory)
+        runner = (
+            nullcontext(_endpoint_rollouts(config, endpoint))
+            if endpoint
+            else _local_rollouts(config, envs.values(), directory)
+        )
         return _save(config, await Evaluation(config, envs, tasks, directory).run(runner, progress), directory)
 
 
@@ -100,14 +104,15 @@ def _endpoint_rollouts(config: Config, endpoint: Endpoint) -> RunRollout:
 
 
 @asynccontextmanager
-async def _local_rollouts(config: Config, directory: Path) -> AsyncIterator[RunRollout]:
+async def _local_rollouts(config: Config, envs: Iterable[Env], directory: Path) -> AsyncIterator[RunRollout]:
     # Nothing else in an evaluation needs torch, which takes seconds to import.
     with gc_paused():
-        from strop.commands.build import load_engine, load_template, open_runner
+        from strop.commands.build import check_takes_images, load_engine, load_template, open_runner
 
     if config.inference.backend == "vllm":
         log.info("This uses the embedded engine. For vLLM, start `strop inference` and set inference.urls.")
     template = load_template(config)
+    check_takes_images(config, template, envs)
     keep_tokenizer(directory, template.tokenizer)
     async with open_runner(config, load_engine(config, template.tokenizer), template) as runner:
 
