@@ -14,7 +14,7 @@ class IdleTrainer:
 
 
 @asynccontextmanager
-async def remote_sampler(settings, tokenizer):
+async def remote_sampler(settings, tokenizer, processor=None):
     config = validate(Config, settings)
-    async with open_sampler(config, topology_of(config), tokenizer, IdleTrainer()) as (sampler, _):
+    async with open_sampler(config, topology_of(config), tokenizer, IdleTrainer(), processor) as (sampler, _):
         yield sampler

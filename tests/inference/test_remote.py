@@ -9,8 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from strop.core.errors import RolloutError, RunError, UsageError
+from strop.core.images import ImageSpan, load_image
 from strop.core.sampler import SamplingParams, VersionSpan, Weights
 from tests.inference.remote_sampler import remote_sampler
+from tests.tiny_vision import noise
 
 PARAMS = SamplingParams(max_tokens=1)
 TOKENIZER = SimpleNamespace(encode=lambda text, add_special_tokens: list(text.encode()))
@@ -112,6 +114,13 @@ async def test_the_first_weights_are_always_loaded_and_the_same_ones_not_again(s
     async with sampling(server) as sampler:
         await sampler.update(weights(0))
     assert (server.folder, server.paused, server.calls.count("/collective_rpc")) == ("/weights/0", False, 1)
+
+
+async def test_a_server_that_ignores_images_is_refused(server):
+    params = SamplingParams(max_tokens=1, images=(ImageSpan(load_image(noise(0)), 0, 1),))
+    async with sampling(server) as sampler:
+        with pytest.raises(UsageError, match="ignored a prompt's images"):
+            await sampler.sample([1], params)
 
 
 @pytest.mark.parametrize("path", STEPS)

@@ -22,10 +22,12 @@ from strop.commands.memory import GIB, MemoryModel, sampler_cache_gib
 from strop.core.batch import Learner
 from strop.core.concurrency import together
 from strop.core.errors import StropError, UsageError
+from strop.core.images import Processor
 from strop.core.message import image_parts
 from strop.core.sampler import Sampler
 from strop.core.task import Task, has_images, label_of
 from strop.envs.env import Env, toolbox_of
+from strop.inference.client.images import VllmImages
 from strop.inference.client.remote import RemoteSampler, Replica
 from strop.inference.client.teacher import RemoteTeacher
 from strop.inference.engine.cpu_decoder import activation_cache
@@ -75,7 +77,11 @@ async def open_trainer(config: Config, topology: Topology, memory: MemoryModel |
 
 @asynccontextmanager
 async def open_sampler(
-    config: Config, topology: Topology, tokenizer: PreTrainedTokenizerBase, trainer: Learner
+    config: Config,
+    topology: Topology,
+    tokenizer: PreTrainedTokenizerBase,
+    trainer: Learner,
+    processor: Processor | None = None,
 ) -> AsyncIterator[tuple[Sampler, SyncWeights]]:
     if isinstance(trainer, Trainer) and not topology.servers:
         model, activations = trainer.model, None
@@ -97,7 +103,8 @@ async def open_sampler(
         stack.push_async_callback(method.close)
         for server in servers:
             stack.push_async_callback(server.close)
-        replicas = [Replica(server, method, config.inference.max_sequences) for server in servers]
+        vllm_images = VllmImages(tokenizer, processor) if processor else None
+        replicas = [Replica(server, method, config.inference.max_sequences, vllm_images) for server in servers]
         encode = partial(tokenizer.encode, add_special_tokens=False)
         await together(replica.connect(config.model, encode) for replica in replicas)
         if config.rollout.truncation:

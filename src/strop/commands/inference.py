@@ -89,6 +89,7 @@ async def _serve_vllm(config: Config, topology: Topology) -> None:
             folder=folder,
             tensor_parallel_size=tensor_parallel_size,
             sleeps=topology.own_url in sleeping_servers(config, topology),
+            processor_kwargs=config.processor_kwargs,
         )
         if settings.weight_transfer == "broadcast" and not config.lora.rank:
             await asyncio.wrap_future(in_daemon_thread(partial(check_nccl, command)))

@@ -87,7 +87,9 @@ async def train_rl(run: Run, envs: Mapping[str, Env]) -> None:
     ) -> AsyncIterator[tuple[BatchSource, SyncWeights]]:
         async with AsyncExitStack() as stack:
             sampler, sync_weights = await stack.enter_async_context(
-                open_sampler(sized, topology, template.tokenizer, trainer)
+                open_sampler(
+                    sized, topology, template.tokenizer, trainer, template.processor if template.takes_images else None
+                )
             )
             runner = await stack.enter_async_context(open_runner(config, sampler, template))
             # On a CPU the engine's batches must not depend on timing, or a run could not be repeated bit for bit.

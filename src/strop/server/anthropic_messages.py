@@ -10,7 +10,18 @@ from pydantic import BaseModel, Field
 
 from strop.chat.formats import arguments_of
 from strop.server.errors import ApiError
-from strop.server.requests import Body, ChatRequest, Items, StopString
+from strop.server.requests import (
+    Body,
+    ChatRequest,
+    ImagePart,
+    Items,
+    StopString,
+    TextPart,
+    content_of,
+    image_part,
+    of_type,
+    text_part,
+)
 from strop.server.responses import Json, RequestOutput
 from strop.server.translation import (
     ChatEndpoint,
@@ -20,7 +31,6 @@ from strop.server.translation import (
     answer,
     function,
     joined,
-    of_type,
 )
 
 # A call's `input` must be an object, so malformed arguments travel as text under this key, and come back unchanged.
@@ -31,15 +41,36 @@ class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
 
+    def part(self) -> TextPart:
+        return text_part(self.text)
+
     def message(self, role: str) -> Json:
         return {"role": role, "content": self.text}
 
 
+class Base64Source(BaseModel):
+    type: Literal["base64"]
+    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif"]
+    data: str
+
+
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+    source: Annotated[Base64Source, of_type("base64")]
+
+    def part(self) -> ImagePart:
+        return image_part(f"data:{self.source.media_type};base64,{self.source.data}")
+
+    def message(self, role: str) -> Json:
+        return {"role": role, "content": [self.part()]}
+
+
 Text = str | Items[Annotated[TextBlock, of_type("text")]]
+Content = str | Items[Annotated[TextBlock | ImageBlock, Field(discriminator="type"), of_type("text", "image")]]
 
 
-def _text(content: Text) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+def _for_chat(content: Content | Text) -> Any:
+    return content if isinstance(content, str) else content_of(block.part() for block in content)
 
 
 class ThinkingBlock(BaseModel):
@@ -64,16 +95,16 @@ class ToolUseBlock(BaseModel):
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: Content = ""
 
     def message(self, role: str) -> Json:
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _text(self.content)}
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _for_chat(self.content)}
 
 
 Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
     Field(discriminator="type"),
-    of_type("text", "thinking", "tool_use", "tool_result"),
+    of_type("text", "image", "thinking", "tool_use", "tool_result"),
 ]
 
 
@@ -162,7 +193,7 @@ class MessagesRequest(TranslatedRequest):
         if self.thread and self.thread.type == "continue":
             earlier = store.get(self.thread.previous_message_id, 404, "thread.previous_message_id", "thread_not_found")
             return {"messages": earlier["messages"] + messages, "tools": tools or earlier["tools"]}
-        system = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        system = [{"role": "system", "content": _for_chat(self.system)}] if self.system else []
         return {"messages": system + messages, "tools": tools}
 
     def chat(self, conversation: Json) -> ChatRequest:

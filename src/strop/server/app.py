@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
-from itertools import chain
 
 from fastapi import Depends, FastAPI
 from fastapi.responses import PlainTextResponse
@@ -45,7 +44,8 @@ def build_app(service: Service, settings: ServerSettings) -> ASGIApp:
     async def tokenize(body: TokenizeChat | TokenizeText) -> TokenizeResponse:
         """Tokenize a text, or a conversation with the model's chat template."""
         if isinstance(body, TokenizeChat):
-            tokens = [*chain(*prompts.of_chat(body))]
+            prompt = await prompts.of_chat(body)
+            tokens = prompt.token_ids + prompt.prefill
         else:
             tokens = prompts.of_text(body.prompt, body.add_special_tokens)
         return {"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens}
@@ -75,6 +75,7 @@ def build_app(service: Service, settings: ServerSettings) -> ASGIApp:
         """Queue length, KV cache use and token counts, in Prometheus's text format."""
         return PlainTextResponse(generate_latest(Metrics(service)), media_type="text/plain; version=0.0.4")
 
+    settings = settings.for_images() if service.template.takes_images else settings
     return RequestGuard(app, settings, queued={getattr(route, "path", "") for route in generation.routes})
 
 

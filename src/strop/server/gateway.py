@@ -19,6 +19,7 @@ from strop.server.anthropic_messages import MessagesRequest, create_message
 from strop.server.errors import ERROR_HANDLERS, ApiError
 from strop.server.generation import Prompts, answer_chat, model_list
 from strop.server.guard import RequestGuard
+from strop.server.images import decode_ahead
 from strop.server.openai_responses import ResponsesRequest, create_response
 from strop.server.requests import ChatRequest
 from strop.server.responses import Json, OutputStream, RequestOutput
@@ -42,8 +43,9 @@ class Gateway:
         def endpoint(secret: str, request: Request) -> ChatEndpoint:
             episode = self._episode(secret)
 
-            def start(body: ChatRequest) -> list[OutputStream]:
+            async def start(body: ChatRequest) -> list[OutputStream]:
                 params = body.params(0)
+                await decode_ahead(body.history, template)
                 request.state.reached_chat = True
                 return [episode.reply(body, params) for _ in range(body.n)]
 
@@ -51,7 +53,7 @@ class Gateway:
 
         @app.post("/{secret}/v1/chat/completions")
         async def complete(secret: str, body: ChatRequest, request: Request) -> Response:
-            return await answer_chat(body, endpoint(secret, request).start(body), model, template)
+            return await answer_chat(body, await endpoint(secret, request).start(body), model, template)
 
         @app.post("/{secret}/v1/responses")
         async def response(secret: str, body: ResponsesRequest, request: Request) -> Response:
@@ -70,14 +72,15 @@ class Gateway:
             episode = self._episode(secret)
             chat = body.chat(body.conversation(episode.store))
             chat.chat_template_kwargs = {**episode.task_variables, **chat.variables}
-            return prompts().count(chat)
+            return await prompts().count(chat)
 
         @app.get("/{secret}/v1/models")
         async def models(secret: str) -> Json:
             self._episode(secret)
             return model_list(model, context_tokens)
 
-        settings = ServerSettings(port=0)
+        settings = ServerSettings(port=0).for_images() if template.takes_images else ServerSettings(port=0)
+        self._stored_mib = max(STORED_MIB, settings.max_body_mib)
         self._app = RequestGuard(app, settings, configurable=False)
         self._listener = Listener(self._serve, settings.bind())
 
@@ -85,7 +88,7 @@ class Gateway:
     async def host(self, chat: Chat) -> AsyncIterator[str]:
         """Serve the chat within the block. An error that the agent saw only as an HTTP status is raised here."""
         secret = secrets.token_hex(16)
-        episode = self._episodes[secret] = _Episode(chat)
+        episode = self._episodes[secret] = _Episode(chat, self._stored_mib)
         try:
             async with episode.failures.watch(), episode.block:
                 try:
@@ -142,11 +145,11 @@ class _Episode:
     the agent may retry.
     """
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, stored_mib: float) -> None:
         self.block = asyncio.timeout(None)
         self.failure: Exception | None = None
         self.failures = failures_of(chat)
-        self.store = ConversationStore(STORED_MIB)
+        self.store = ConversationStore(stored_mib)
         self.uses_responses = False
         self.cut_off = False  # whether the latest reply reached the token limit
         self._chat = chat

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
@@ -15,10 +16,12 @@ from strop.chat.grammar import forced_ids, tools_without_grammar
 from strop.chat.prefill import prefill_ids
 from strop.chat.template import Template
 from strop.core.errors import NoGrammars, PromptTooLong
-from strop.core.message import as_messages
+from strop.core.images import ImageSpan
+from strop.core.message import Message, as_messages
 from strop.core.sampler import routing_to_text
 from strop.server.anthropic_messages import MessagesRequest, create_message
 from strop.server.detokenize import Logprobs, plain_text, unsent_reply
+from strop.server.images import decode_ahead, decoded
 from strop.server.openai_responses import ResponsesRequest, create_response
 from strop.server.requests import ChatRequest, ChatTokensRequest, CompletionRequest, GenerateRequest, TokenizeChat
 from strop.server.responses import Delta, Json, OutputStream, RequestOutput, respond
@@ -39,6 +42,14 @@ MIN_CHARACTERS = 2**18  # always accepted, so that /tokenize can count a text th
 STORED_MIB = 256  # of conversations
 
 
+class ChatPrompt(NamedTuple):
+    """`prefill` are the token ids that the reply starts with."""
+
+    token_ids: list[int]
+    prefill: list[int]
+    images: tuple[ImageSpan, ...]
+
+
 class Prompts:
     """Tokenizes prompts. Text that cannot fit the context is rejected first, as megabytes take seconds to encode."""
 
@@ -47,9 +58,16 @@ class Prompts:
         longest_token = max(map(len, template.tokenizer.get_vocab()))
         self._max_characters = max(context_tokens * longest_token, MIN_CHARACTERS)
 
-    def of_chat(self, body: ChatRequest | TokenizeChat) -> tuple[list[int], list[int]]:
-        """The token ids of the prompt, and those of the reply's prefill."""
-        template, history, variables = self._template, as_messages(body.history), body.variables
+    async def of_chat(self, body: ChatRequest | TokenizeChat) -> ChatPrompt:
+        await decode_ahead(history := as_messages(body.history), self._template)
+        if isinstance(body, ChatTokensRequest):
+            token_ids, prefill = body.tokens, list[int]()
+        else:
+            token_ids, prefill = self._rendered(body, history)
+        return ChatPrompt(token_ids, prefill, self._template.image_spans(history, token_ids))
+
+    def _rendered(self, body: ChatRequest | TokenizeChat, history: list[Message]) -> tuple[list[int], list[int]]:
+        template, variables = self._template, body.variables
         tools = body.offered_tools
         text = self._bounded(template.render(history, tools, variables, body.add_generation_prompt))
         if not body.continue_final_message:
@@ -57,8 +75,8 @@ class Prompts:
         prefill, needed = prefill_ids(template, history[:-1], history[-1], tools, variables)
         return template.prompt_ids(history[:-1], tools, needed), prefill
 
-    def count(self, body: ChatRequest) -> TokenCount:
-        prompt_ids, prefill = self.of_chat(body)
+    async def count(self, body: ChatRequest) -> TokenCount:
+        prompt_ids, prefill, _ = await self.of_chat(body)
         prefix = prefill or forced_ids(self._template, body.structure)
         return {"input_tokens": len(prompt_ids) + len(prefix)}
 
@@ -99,30 +117,31 @@ async def _or_else(stream: OutputStream, fallback: Callable[[NoGrammars], Output
 def generation_routes(service: Service, prompts: Prompts) -> APIRouter:
     router, template = APIRouter(tags=["Generation"]), service.template
     store = ConversationStore(STORED_MIB)
-    endpoint = ChatEndpoint(service.model, template, lambda body: start(body, *prompts.of_chat(body)), store)
 
     @router.post("/v1/chat/completions", responses=whole_or_streamed(ChatResponse))
     async def chat_completion(body: ChatRequest) -> Response:
         """Reply to a conversation, as OpenAI's route does."""
-        return await answer_chat(body, endpoint.start(body), service.model, template)
+        return await answer_chat(body, await start(body), service.model, template)
 
     @router.post("/v1/chat/completions/tokens", responses=whole_or_streamed(ChatResponse))
     async def chat_completion_from_tokens(body: ChatTokensRequest) -> Response:
         """Reply to a conversation that the client has already tokenized."""
-        return await answer_chat(body, start(body, body.tokens, []), service.model, template)
+        return await answer_chat(body, await start(body), service.model, template)
 
-    def start(body: ChatRequest, prompt_ids: list[int], prefill: list[int]) -> list[OutputStream]:
-        prefix = prefill or forced_ids(template, body.structure)
-        streams = service.streams([prompt_ids + prefix], body, len(prefix))
-        fallbacks = (partial(without_grammar, body, prompt_ids, prefill, index) for index in range(body.n))
+    async def start(body: ChatRequest) -> list[OutputStream]:
+        prompt = await prompts.of_chat(body)
+        prefix = prompt.prefill or forced_ids(template, body.structure)
+        streams = service.streams([prompt.token_ids + prefix], body, len(prefix), prompt.images)
+        fallbacks = (partial(without_grammar, body, prompt, index) for index in range(body.n))
         return [parse_stream(_or_else(*pair), body, template) for pair in zip(streams, fallbacks, strict=True)]
 
-    def without_grammar(
-        body: ChatRequest, prompt_ids: list[int], prefill: list[int], index: int, error: NoGrammars
-    ) -> OutputStream:
-        must_call, params = tools_without_grammar(body.structure, error), replace(body.params(index), structure=None)
-        prefix = prefill or template.forced_call_ids(must_call, body.offered_tools, body.variables)
-        return service.reply(prompt_ids + prefix, params, len(prefix))
+    def without_grammar(body: ChatRequest, prompt: ChatPrompt, index: int, error: NoGrammars) -> OutputStream:
+        must_call = tools_without_grammar(body.structure, error)
+        params = replace(body.params(index), structure=None, images=prompt.images)
+        prefix = prompt.prefill or template.forced_call_ids(must_call, body.offered_tools, body.variables)
+        return service.reply(prompt.token_ids + prefix, params, len(prefix))
+
+    endpoint = ChatEndpoint(service.model, template, start, store)
 
     @router.post("/v1/responses", responses=whole_or_streamed(ResponsesResponse))
     async def response(body: ResponsesRequest) -> Response:
@@ -137,7 +156,7 @@ def generation_routes(service: Service, prompts: Prompts) -> APIRouter:
     @router.post("/v1/messages/count_tokens", responses=ANTHROPIC_ERRORS)
     async def count_tokens(body: MessagesRequest) -> TokenCount:
         """Count the tokens of the prompt that `/v1/messages` would use."""
-        return prompts.count(body.chat(body.conversation(store)))
+        return await prompts.count(body.chat(body.conversation(store)))
 
     @router.post("/v1/completions", responses=whole_or_streamed(CompletionResponse))
     async def completion(body: CompletionRequest) -> Response:
@@ -154,6 +173,7 @@ def generation_routes(service: Service, prompts: Prompts) -> APIRouter:
                 "allowed_tokens": allowed if body.structure else None,
                 "kept_token_ids": list(map(list, kept)) if body.return_kept else None,
                 "routed_experts": routing_to_text(output.completion.routing) if delta.finished else None,
+                "image_count": len(body.images),
                 "text": text,
                 "finish_reason": output.finish_reason,
                 "logprobs": logprobs.for_completion(output.completion, delta.positions, offset) if wanted else None,
@@ -163,7 +183,9 @@ def generation_routes(service: Service, prompts: Prompts) -> APIRouter:
                 "weight_versions": service.spans(output.completion) if delta.finished else None,
             }
 
-        streams = service.streams(prompts.of_completion(body), body)
+        images = zip(await decoded([each["url"] for each in body.images], template), body.images, strict=True)
+        spans = tuple(ImageSpan(image, each["start"], each["end"]) for image, each in images)
+        streams = service.streams(prompts.of_completion(body), body, images=spans)
         return await respond(streams, body, lambda _: _head("cmpl", "text_completion", service.model), choice, body.n)
 
     @router.post("/inference/v1/generate", responses=whole_or_streamed(GenerateResponse))

@@ -11,22 +11,46 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from strop.server.errors import ApiError
-from strop.server.requests import Body, ChatRequest, Items
+from strop.server.images import DataUrl
+from strop.server.requests import (
+    Body,
+    ChatRequest,
+    ImagePart,
+    Items,
+    TextPart,
+    content_of,
+    image_part,
+    of_type,
+    text_part,
+)
 from strop.server.responses import Json, RequestOutput
-from strop.server.translation import ChatEndpoint, Part, TranslatedRequest, answer, function, joined, of_type
+from strop.server.translation import ChatEndpoint, Part, TranslatedRequest, answer, function, joined
 
 
 class TextContent(BaseModel):
-    type: str = "input_text"
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
+    def part(self) -> TextPart:
+        return text_part(self.text)
 
-_TEXT_TYPES = of_type("input_text", "output_text", "reasoning_text", "summary_text", "text", default="input_text")
-Content = str | Items[Annotated[TextContent, _TEXT_TYPES]]
+
+class ImageContent(BaseModel):
+    type: Literal["input_image"]
+    image_url: DataUrl = Field("", validate_default=True)  # so that a `file_id` gets the same advice as a link
+
+    def part(self) -> ImagePart:
+        return image_part(self.image_url)
 
 
-def _text(content: Content, separator: str = "\n") -> str:
-    return content if isinstance(content, str) else separator.join(part.text for part in content)
+_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
+Text = str | Items[Annotated[TextContent, of_type(*_TEXT_TYPES, default="input_text")]]
+_ANY_TYPE = of_type(*_TEXT_TYPES, "input_image", default="input_text")
+Content = str | Items[Annotated[TextContent | ImageContent, Field(discriminator="type"), _ANY_TYPE]]
+
+
+def _for_chat(content: Content | Text, separator: str = "\n") -> Any:
+    return content if isinstance(content, str) else content_of((each.part() for each in content), separator)
 
 
 class MessageItem(BaseModel):
@@ -36,16 +60,16 @@ class MessageItem(BaseModel):
 
     def message(self) -> Json:
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": _text(self.content, "" if role == "assistant" else "\n")}
+        return {"role": role, "content": _for_chat(self.content, "" if role == "assistant" else "\n")}
 
 
 class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
-    content: Content = ""
-    summary: Content = ""
+    content: Text = ""
+    summary: Text = ""
 
     def message(self) -> Json:
-        return {"role": "assistant", "reasoning": _text(self.content or self.summary)}
+        return {"role": "assistant", "reasoning": _for_chat(self.content or self.summary)}
 
 
 class FunctionCallItem(BaseModel):
@@ -65,7 +89,7 @@ class FunctionOutputItem(BaseModel):
     output: Content
 
     def message(self) -> Json:
-        return {"role": "tool", "tool_call_id": self.call_id, "content": _text(self.output)}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": _for_chat(self.output)}
 
 
 Item = Annotated[

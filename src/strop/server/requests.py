@@ -1,14 +1,20 @@
 """The request bodies of the routes that sample and tokenize, in OpenAI's and vLLM's formats."""
 
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from typing_extensions import TypedDict  # pydantic cannot read the one in `typing` before Python 3.12
 
 from strop.chat.reply import ParseOptions
+from strop.core.images import MAX_IMAGES, is_image_part
+from strop.core.message import image_parts
 from strop.core.sampler import SamplingParams, Structure, derive_seed
 from strop.server.errors import ApiError
+from strop.server.images import DataUrl
 
 _T = TypeVar("_T")
 Items = Annotated[list[_T], Field(fail_fast=True)]  # an error for each of a million items would take seconds
@@ -17,7 +23,7 @@ TokenIds = Items[Annotated[int, Field(ge=0, lt=2**31, strict=True)]]
 # OpenAI and vLLM fields that strop does not implement. Each is accepted only if empty, or with the value given here.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(
-        "allowed_token_ids audio bad_words chat_template documents echo features functions "
+        "allowed_token_ids audio bad_words chat_template content_parts documents echo features functions "
         "guided_choice guided_grammar guided_json guided_regex logit_bias logits_processors logprob_token_ids "
         "prompt_embeds prompt_logprobs structural_tag structured_outputs suffix thinking_token_budget "
         "truncate_prompt_tokens use_beam_search web_search_options".split()
@@ -31,6 +37,20 @@ UNSUPPORTED: dict[str, Any] = {
 
 def without_nulls(values: Any) -> Any:
     return {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
+
+
+def of_type(*supported: str, default: str | None = None) -> BeforeValidator:
+    """Refuse an object of any other `type` by name. This is how hosted tools, audio and files are refused."""
+
+    def check(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        value = {"type": default} | without_nulls(value)
+        if value["type"] not in supported:
+            raise ValueError(f"the type {json.dumps(value['type']):.80} is not supported. Use {' or '.join(supported)}")
+        return value
+
+    return BeforeValidator(check)
 
 
 class Body(BaseModel):
@@ -111,6 +131,37 @@ class TextPart(TypedDict):
     text: str
 
 
+class ImageUrl(TypedDict):
+    url: DataUrl
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+
+
+ContentPart = Annotated[TextPart | ImagePart, Field(discriminator="type"), of_type("text", "image_url")]
+
+
+def text_part(text: str) -> TextPart:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> ImagePart:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content_of(parts: Iterable[Mapping[str, Any]], separator: str = "\n") -> str | list[Mapping[str, Any]]:
+    """A message's content, with neighbouring texts joined as vLLM joins them. Without images, it is a string."""
+    content: list[Mapping[str, Any]] = []
+    for are_images, run in groupby(parts, is_image_part):
+        if are_images:
+            content += run
+        else:
+            content.append(text_part(separator.join(part["text"] for part in run)))
+    return content if any(map(is_image_part, content)) else "".join(part["text"] for part in content)
+
+
 class CalledFunction(TypedDict):
     name: str
     arguments: NotRequired[str | dict[str, Any] | None]
@@ -124,7 +175,7 @@ class ToolCall(TypedDict):
 
 class ChatMessage(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[str | Items[TextPart] | None]
+    content: NotRequired[str | Items[ContentPart] | None]
     name: NotRequired[str | None]
     reasoning: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
@@ -161,6 +212,12 @@ class Conversation(Body):
             raise ValueError("continue_final_message needs a last message that is the assistant's, without tool calls")
         return self
 
+    @model_validator(mode="after")
+    def _assistant_has_no_images(self) -> Self:
+        if image_parts(message for message in self.messages if message["role"] == "assistant"):
+            raise ValueError("an image cannot be in a message of the assistant")
+        return self
+
     @property
     def history(self) -> list[dict[str, Any]]:
         messages = [without_nulls(message) for message in self.messages]
@@ -168,7 +225,7 @@ class Conversation(Body):
             if message["role"] == "developer":
                 message["role"] = "system"
             if isinstance(parts := message.get("content"), list):
-                message["content"] = "\n".join(part["text"] for part in parts)  # as vLLM joins them
+                message["content"] = content_of(parts)
         return messages
 
     @property
@@ -203,6 +260,14 @@ class ResponseOptions(Body):
         return self.return_token_ids or self.return_tokens_as_token_ids
 
 
+class PromptImage(TypedDict):
+    """Tokens `start` to `end` (exclusive) of the prompt run from the image's first placeholder to its last."""
+
+    url: DataUrl
+    start: int
+    end: int
+
+
 class CompletionRequest(SamplingFields, ResponseOptions):
     unsupported: ClassVar = {name: value for name, value in UNSUPPORTED.items() if name != "prompt_logprobs"}
 
@@ -216,6 +281,14 @@ class CompletionRequest(SamplingFields, ResponseOptions):
     """For a mixture of experts, return `routed_experts` from this position of the prompt on."""
     structure: Structure | None = None
     """Structured output for a prompt that a chat template rendered. It adds `allowed_tokens` to the response."""
+    images: Items[PromptImage] = Field([], max_length=MAX_IMAGES)
+    """The images of a prompt that is one list of token ids, in order. The response counts them in `image_count`."""
+
+    @model_validator(mode="after")
+    def _images_have_tokens(self) -> Self:
+        if self.images and not (self.prompt and isinstance(self.prompt[0], int)):
+            raise ValueError("images need a prompt that is one list of token ids")
+        return self
 
     def params(self, index: int) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:

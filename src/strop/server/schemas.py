@@ -78,6 +78,7 @@ class CompletionChoice(_Choice):
     kept_token_ids: list[list[int]] | None
     allowed_tokens: list[str | int] | None
     routed_experts: str | None
+    image_count: int
     weight_versions: list[WeightVersion]
 
 

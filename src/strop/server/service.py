@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
 from strop.chat.template import Template
+from strop.core.images import ImageSpan
 from strop.core.sampler import Completion, SamplingParams, Weights
 from strop.server.errors import ApiError, busy
 from strop.server.requests import SamplingFields
@@ -38,15 +39,18 @@ class Service:
         self._idle.set()
 
     def streams(
-        self, prompts: Sequence[Sequence[int]], sampling: SamplingFields, prefix_length: int = 0
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: SamplingFields,
+        prefix_length: int = 0,
+        images: tuple[ImageSpan, ...] = (),
     ) -> list[OutputStream]:
         """One output stream for each of the `n` replies to each prompt."""
         if not 0 < (count := len(prompts) * sampling.n) <= self._max_replies:
             allowed = f"It may ask for 1 to {self._max_replies} (server.max_requests)."
             raise ApiError(400, f"The request asks for {count} replies. {allowed}", "n")
-        return [
-            self.reply(ids, sampling.params(index), prefix_length) for ids in prompts for index in range(sampling.n)
-        ]
+        params = [replace(sampling.params(index), images=images) for index in range(sampling.n)]
+        return [self.reply(ids, each, prefix_length) for ids in prompts for each in params]
 
     async def reply(self, prompt_ids: Sequence[int], params: SamplingParams, prefix_length: int) -> OutputStream:
         if self.replies >= self._max_replies:

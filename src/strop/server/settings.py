@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -10,6 +11,8 @@ from strop.core.errors import UsageError
 from strop.core.settings import Settings
 from strop.ipc.addresses import listen
 from strop.ipc.keys import KEY_VARIABLE
+
+IMAGES_BODY_MIB = 96.0  # holds the largest image, in base64
 
 
 class ServerSettings(Settings):
@@ -24,12 +27,17 @@ class ServerSettings(Settings):
     max_requests: PositiveInt = 1024
     """The most requests that may be running or queued; one for n replies counts n times. Others get status 429."""
     max_body_mib: PositiveFloat = 8.0
-    """The largest request body, in MiB. A larger one gets status 413."""
+    """The largest request body, in MiB. A larger one gets status 413. For a vision model the default is 96."""
 
     @property
     def key(self) -> str | None:
         """The key that the roles of a run share."""
         return self.api_key or os.environ.get(KEY_VARIABLE, "").strip() or None
+
+    def for_images(self) -> Self:
+        """These settings for a vision model."""
+        is_chosen = "max_body_mib" in self.model_fields_set
+        return self if is_chosen else self.model_copy(update={"max_body_mib": IMAGES_BODY_MIB})
 
     def bind(self) -> socket.socket:
         """Open the server's socket. An address other than loopback is refused unless there is a key."""

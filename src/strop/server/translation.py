@@ -2,19 +2,27 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from strop.chat.template import Template
 from strop.server.detokenize import unsent_reply
 from strop.server.errors import ApiError
-from strop.server.requests import UNLIMITED, UNSUPPORTED, ChatRequest, SamplingFields, without_nulls
+from strop.server.requests import (
+    UNLIMITED,
+    UNSUPPORTED,
+    ChatRequest,
+    SamplingFields,
+    content_of,
+    text_part,
+    without_nulls,
+)
 from strop.server.responses import Delta, EventStream, Json, OutputStream, RequestOutput, merge_streams
 
 
@@ -46,7 +54,7 @@ class ChatEndpoint:
 
     model: str
     template: Template
-    start: Callable[[ChatRequest], list[OutputStream]]
+    start: Callable[[ChatRequest], Awaitable[list[OutputStream]]]
     store: ConversationStore
 
 
@@ -70,20 +78,6 @@ class TranslatedRequest(SamplingFields):
             raise RequestValidationError([{**each, "loc": ("body", *each["loc"])} for each in error.errors()]) from None
 
 
-def of_type(*supported: str, default: str | None = None) -> BeforeValidator:
-    """Refuse an object of any other `type` by name. This is how hosted tools, images and files are refused."""
-
-    def check(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        value = {"type": default} | without_nulls(value)
-        if value["type"] not in supported:
-            raise ValueError(f"the type {json.dumps(value['type']):.80} is not supported. Use {' or '.join(supported)}")
-        return value
-
-    return BeforeValidator(check)
-
-
 def function(name: str, **fields: Any) -> Json:
     """A tool, a tool choice or a tool call, in the form that chat completions take."""
     return {"type": "function", "function": {"name": name, **fields}}
@@ -102,9 +96,11 @@ def joined(messages: Iterable[Json], roles: tuple[str, ...]) -> list[Json]:
 
 def _join(group: list[Json]) -> Json:
     role = group[0]["role"]
+    contents = (message.get("content", "") for message in group)
+    parts = [part for each in contents for part in ([text_part(each)] if isinstance(each, str) else each)]
     if role != "assistant":
-        return {"role": role, "content": "\n".join(message["content"] for message in group)}
-    fields = {key: "".join(message.get(key, "") for message in group) for key in ("content", "reasoning")}
+        return {"role": role, "content": content_of(parts)}
+    fields = {"content": content_of(parts, ""), "reasoning": "".join(message.get("reasoning", "") for message in group)}
     calls = [call for message in group for call in message.get("tool_calls", ())]
     return {"role": role} | {key: value for key, value in {**fields, "tool_calls": calls}.items() if value}
 
@@ -138,7 +134,7 @@ class Writer(Protocol):
 
 
 async def answer(chat: ChatRequest, endpoint: ChatEndpoint, writer: Writer) -> Response:
-    events = _events(chat, endpoint.start(chat), endpoint.template, writer)
+    events = _events(chat, await endpoint.start(chat), endpoint.template, writer)
     if chat.stream:
         return EventStream(events, writer.error)
     async for _ in events:

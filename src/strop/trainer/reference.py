@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from strop.core.batch import Sample
-from strop.core.errors import UsageError
+from strop.core.images import ImageSpan
 from strop.model import lora
 from strop.model.device import compute
 from strop.model.model import Model
@@ -58,7 +58,7 @@ class RemoteFrozenModel:
     """A model on a server, connected at the first call. `logprobs` scores every token after the first."""
 
     connect: Callable[[], Awaitable[None]] | None
-    logprobs: Callable[[list[int]], Awaitable[Sequence[float]]]
+    logprobs: Callable[[list[int], Sequence[ImageSpan]], Awaitable[Sequence[float]]]
     close: Callable[[], Awaitable[None]]
 
     async def __call__(
@@ -76,7 +76,8 @@ class RemoteFrozenModel:
                     task.cancel()
 
     async def _sample(self, sample: Sample) -> Tensor:
-        if sample.images:
-            raise UsageError("A teacher on a server cannot be shown images. Give objective.teacher as a model's name.")
-        found = await self.logprobs(sample.token_ids[: sample.trained[-1] + 1].tolist())
+        end = sample.trained[-1] + 1
+        found = await self.logprobs(
+            sample.token_ids[:end].tolist(), [span for span in sample.images if span.end <= end]
+        )
         return torch.from_numpy(np.array(found, dtype=np.float32)[sample.trained - 1])

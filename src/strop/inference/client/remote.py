@@ -10,7 +10,9 @@ from typing import Any
 
 from strop.core.concurrency import together
 from strop.core.errors import NoGrammars, PromptTooLong, RolloutError, RunError, StropError, UsageError
+from strop.core.images import cache_keys
 from strop.core.sampler import Completion, Routing, SamplingParams, VersionSpan, Weights, routing_from_text
+from strop.inference.client.images import VllmImages, check_images_used, image_fields
 from strop.ipc.peer import ConnectionLost, ServerClient
 from strop.model.hub import same_model
 from strop.weight_sync.method import WeightSync
@@ -25,7 +27,8 @@ class RemoteSampler:
         self._router = Router(len(replicas), group_size)
 
     async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Completion:
-        with self._router.route(prompt_ids) as index:
+        keys = cache_keys(prompt_ids, params.images).tolist() if params.images else prompt_ids
+        with self._router.route(keys) as index:
             return await self._replicas[index].sample(prompt_ids, params, self.context_tokens)
 
     async def update(self, weights: Weights) -> None:
@@ -61,9 +64,9 @@ class Router:
         self._prompts: dict[int, _Prompt] = {}  # by hash, least recently sent first
 
     @contextmanager
-    def route(self, prompt_ids: Sequence[int]) -> Iterator[int]:
-        """Yield the index of the server for this prompt. The request counts towards its load until the block ends."""
-        server = self._choose(prompt_ids) if len(self._running) > 1 else 0
+    def route(self, keys: Sequence[int]) -> Iterator[int]:
+        """Yield the index of the server for a prompt's `cache_keys`. It counts as load there until the block ends."""
+        server = self._choose(keys) if len(self._running) > 1 else 0
         self._running[server] += 1
         self._sent[server] += 1
         try:
@@ -71,8 +74,8 @@ class Router:
         finally:
             self._running[server] -= 1
 
-    def _choose(self, prompt_ids: Sequence[int]) -> int:
-        *prefixes, whole = accumulate(prompt_ids, lambda before, token: hash((before, token)), initial=0)
+    def _choose(self, keys: Sequence[int]) -> int:
+        *prefixes, whole = accumulate(keys, lambda before, token: hash((before, token)), initial=0)
         prompt = self._prompts.pop(whole, None) or _Prompt()
         if not prompt.remaining:
             earlier = next((self._prompts[key] for key in reversed(prefixes) if key in self._prompts), None)
@@ -102,11 +105,14 @@ async def put_to_sleep(server: ServerClient) -> None:
 class Replica:
     """One server, which gets its weights through `sync`. At most `max_requests` requests are in flight."""
 
-    def __init__(self, server: ServerClient, sync: WeightSync, max_requests: int) -> None:
+    def __init__(
+        self, server: ServerClient, sync: WeightSync, max_requests: int, vllm_images: VllmImages | None = None
+    ) -> None:
         self.context_tokens = 0
         self.url = server.url
         self._server = server
         self._sync = sync
+        self._vllm_images = vllm_images
         self._semaphore = asyncio.Semaphore(max_requests)
         self._model = ""
         self._is_vllm = False
@@ -144,15 +150,21 @@ class Replica:
         async with self._semaphore:
             oldest = self._version
             with self._sync.served_name(self._server, self._model) as model:
-                body = request_body(model, prompt_ids, params)
-                answer = await self._server.call("POST", "/v1/completions", json=body)
+                choice = await self._complete(request_body(model, prompt_ids, params), params)
             with self._server.reading("/v1/completions"):
-                choice = answer["choices"][0]
                 reply = read_choice(choice, params)
                 if params.routing_start is not None:
                     reply.routing = _routing(choice, len(prompt_ids) + len(reply.token_ids) - 1 - params.routing_start)
                 reply.versions = await self._spans(choice.get("weight_versions"), oldest, len(reply.token_ids))
         return reply
+
+    async def _complete(self, body: Mapping[str, Any], params: SamplingParams) -> Mapping[str, Any]:
+        if params.images and self._is_vllm and self._vllm_images:
+            return await self._vllm_images.complete(self._server, body, params.images)
+        answer = await self._server.call("POST", "/v1/completions", json=body)
+        with self._server.reading("/v1/completions"):
+            check_images_used(self._server, choice := answer["choices"][0], params.images)
+        return choice
 
     async def check_returns_kept(self) -> None:
         """Training with top-p, top-k or min-p needs the tokens that each draw was limited to."""
@@ -268,19 +280,18 @@ LOG_ZERO = -9999.0  # the API's value for log(0)
 
 def request_body(model: str, prompt_ids: Sequence[int], params: SamplingParams) -> dict[str, Any]:
     """Every parameter is sent, because vLLM silently fills in missing ones from the model's generation config."""
-    fields = asdict(params)
+    fields = asdict(replace(params, images=()))
     fields["logprobs"] = fields.pop("top_logprobs")
-    del fields["prompt_logprobs"]
+    del fields["prompt_logprobs"], fields["images"]
     if not params.return_kept:  # vLLM does not know it
         del fields["return_kept"]
-    if not params.images:
-        del fields["images"]
     if params.structure is None:
         del fields["structure"]
     if (start := fields.pop("routing_start")) is not None:
         fields["routed_experts_prompt_start"] = start
     return {
         **fields,
+        **image_fields(params.images),
         "model": model,
         "prompt": [int(token) for token in prompt_ids],
         "return_token_ids": True,

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from transformers import PreTrainedTokenizerBase
 
 from strop.core.errors import RunError, UsageError
+from strop.core.images import ImageSpan
+from strop.inference.client.images import check_images_used, image_fields
 from strop.ipc.peer import ServerClient, Timeouts, root_url
 
 MAX_REQUESTS = 64
@@ -35,7 +37,7 @@ class RemoteTeacher:
                     "Distillation compares them token by token, so choose a teacher from the student's family."
                 )
 
-    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+    async def logprobs(self, token_ids: Sequence[int], images: Sequence[ImageSpan] = ()) -> list[float]:
         """The log-probability, at temperature 1, of each token after the first."""
         if len(token_ids) >= self.context_tokens:  # scoring a prompt needs room to sample one token
             raise UsageError(
@@ -47,8 +49,9 @@ class RemoteTeacher:
         prompt = [int(token) for token in token_ids]
         body = {"model": self._model, "prompt": prompt, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
         async with self._semaphore, self._server.deadline("score a rollout"):
-            answer = await self._server.call("POST", "/v1/completions", json=body)
+            answer = await self._server.call("POST", "/v1/completions", json=body | image_fields(images))
         with self._server.reading("/v1/completions"):
+            check_images_used(self._server, answer["choices"][0], images)
             places = zip(prompt[1:], answer["choices"][0]["prompt_logprobs"][1:], strict=True)
             logprobs = [float(place[str(token)]["logprob"]) for token, place in places]
         if not all(map(math.isfinite, logprobs)):

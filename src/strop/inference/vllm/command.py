@@ -7,13 +7,14 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from strop.core.errors import RunError, UsageError
+from strop.core.images import MAX_IMAGES
 from strop.core.paths import user_path
 from strop.inference.settings import InferenceSettings
 from strop.ipc.process import Child
@@ -46,6 +47,7 @@ def serve_command(
     folder: Path | None = None,
     tensor_parallel_size: int = 1,
     sleeps: bool = False,
+    processor_kwargs: Mapping[str, Any] | None = None,
 ) -> Command:
     """`versions` is the number of LoRA adapter versions that requests in flight may be using at once.
 
@@ -65,11 +67,16 @@ def serve_command(
         "--max-model-len=-1",  # the model's context length, or as much as fits the KV cache
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",  # not the model's, which may cap the length of replies
+        "--enable-scale-out",  # for the route that takes token ids with images
+        f"--limit-mm-per-prompt={json.dumps({'image': MAX_IMAGES})}",
+        "--allowed-media-domains=none.invalid",  # with an empty list, vLLM fetches any URL that a client names
         "--middleware=strop_guard.Guard",
         "--disable-uvicorn-access-log",
     ]
     if revision:
         arguments += [f"--revision={revision}", f"--tokenizer-revision={revision}"]
+    if processor_kwargs:
+        arguments.append(f"--mm-processor-kwargs={json.dumps(processor_kwargs)}")
     if lora_rank:
         room = next(rank for rank in LORA_RANKS if rank >= lora_rank)
         arguments += ["--enable-lora", f"--max-lora-rank={room}", f"--max-loras={versions}"]
