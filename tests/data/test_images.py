@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import logging
+from itertools import permutations
 
 import datasets
 import pytest
@@ -102,6 +103,13 @@ def test_the_data_files_folder_comes_first_and_a_path_stays_a_path(write, tmp_pa
     assert task.prompt[0]["content"][0]["image"] == str(tmp_path / "data" / TWO[0])
 
 
+@pytest.mark.parametrize(("saved", "written"), list(permutations(["caf\xe9.png", "cafe\u0301.png"])))
+def test_a_file_is_found_whichever_way_its_accents_are_encoded(write, tmp_path, saved, written):
+    (tmp_path / "data" / saved).write_bytes(png(1))
+    assert shown(strop.load_tasks(write({"prompt": "Q", "image": written}))[0].messages) == [1, "Q"]
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize("source", ["metadata.jsonl", "folder"])
 def test_an_image_folder_is_read_with_its_metadata(write, offline_hub, source):
     path = write(*({"file_name": name, "question": "Q"} for name in TWO), name="metadata.jsonl")

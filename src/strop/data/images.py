@@ -4,6 +4,7 @@ import base64
 import logging
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -126,7 +127,7 @@ def placed(
             f"image{'s' * (len(sources) != 1)}. Give one image for each placeholder."
         )
     is_indexed = all(index in indices for index in range(len(sources)))
-    remaining = iter([sources[int(index)] for index in indices] if is_indexed else sources)
+    remaining = iter([sources[int(index or 0)] for index in indices] if is_indexed else sources)
 
     def filled(part: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"type": "image", "image": next(remaining)} if part["image"] is None else part
@@ -202,7 +203,8 @@ def _folders(row: Row) -> list[str]:
 
 
 def _file(row: Row, name: str) -> str | None:
-    spellings = (name, name.replace("\\", "/"))
+    """The file of this name, which may be written as on Windows, or with its accents in another Unicode form."""
+    spellings = (name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")))
     files = (os.path.join(folder, os.path.expanduser(each)) for folder in _folders(row) for each in spellings)  # noqa: PTH111, PTH118
     return next(filter(os.path.isfile, files), None)  # unlike `Path.is_file`, this accepts any text
 
@@ -216,7 +218,7 @@ def warn_of_other_images(row: Row) -> None:
     for name, value in row.values.items():
         first = value[0] if isinstance(value, list) and value else value
         is_image = is_pil(first) or (isinstance(first, dict) and first.keys() == {"bytes", "path"})
-        is_image = is_image or (isinstance(first, str) and (_FILE_NAME.fullmatch(first) or _DATA_URL.match(first)))
+        is_image = is_image or (isinstance(first, str) and bool(_FILE_NAME.fullmatch(first) or _is_embedded(first)))
         if is_image and name not in USUAL_COLUMNS and not (used and name in IMAGE_COLUMNS):
             row.report(
                 f"unused {name}",

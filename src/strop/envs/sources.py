@@ -126,7 +126,7 @@ class TaskSource:
             return replace(task, prompt=[message for message in as_messages(task.prompt) if message.role != "system"])
 
         wanted = row_filter(self.filters or {})
-        rows = decoding_ahead(prepare(given or self._rows(self.split, columns)), wanted)
+        rows: Iterable[Row] = decoding_ahead(prepare(given or self._rows(self.split, columns)), wanted)
         tasks = tasks_from(rows, lambda row: task_of(row) if wanted(row) else None, self.skip_invalid)
         if not tasks:
             raise UsageError(f"No row of {self.path} passes the filters {self.filters}. Widen them.")
