@@ -18,10 +18,11 @@ from strop.core.masks import banned_by, expanded
 from strop.core.sampler import SamplingParams, Structure
 from strop.inference.client.remote import NO_MASKS, read_choice
 from tests.chat.scripted import Scripted, assert_token_exact
+from tests.reference_gradient import OBJECTIVE, TEMPERATURE, assert_gradient_matches
 from tests.runs import small_run
 from tests.server.served import HI, served
 from tests.server.test_gateway import ADD, END, ask, run_agent
-from tests.tiny import VOCABULARY, reference, relative_error
+from tests.tiny import VOCABULARY, reference
 
 PROPERTIES = {
     "name": {"type": "string", "maxLength": 5, "format": "unheard-of"},
@@ -149,7 +150,7 @@ async def mixed(task, chat):
 
 def test_the_gradient_is_that_of_transformers_over_the_allowed_tokens(tiny, monkeypatch):
     monkeypatch.setattr("strop.trainer.gradient.CHUNK_LOGITS", VOCABULARY * 5)
-    tables = {"objective": {"normaliser": "tokens", "entropy": 0.1, "kl": 0.1}, "rollout": {"temperature": 0.8}}
+    tables = {"objective": OBJECTIVE, "rollout": {"temperature": TEMPERATURE}}
     config, _ = resolve({"model": str(tiny()), "device": "cpu", "dtype": "float32", **tables})
     template, trainer = load_template(config), build_trainer(config)
     env = strop.Env([strop.Task("Hi")], rollout=mixed, rewards=[lambda trace: trace.sampled_tokens])
@@ -157,15 +158,14 @@ def test_the_gradient_is_that_of_transformers_over_the_allowed_tokens(tiny, monk
     async def step():
         async with open_runner(config, load_engine(config, template.tokenizer), template) as runner:
             group = await runner.group("env", env, env.tasks[0], 4, 0)
-        batch = Objective(config.objective, 16, 0.8).plan([group]).batch
+        batch = Objective(config.objective, 16, TEMPERATURE).plan([group]).batch
         return batch, await trainer.forward_backward(batch)
 
     batch, output = asyncio.run(step())
-    assert output.sums["mismatch_kl"] < 1e-6 and output.sums["kl"] < 1e-6
-    model, tokenizer = reference(tiny()), template.tokenizer
-    replies = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in LANGUAGE]
-    for sample in batch.samples:
-        ids, bias, so_far = torch.tensor(sample.token_ids).long(), torch.zeros(len(sample.trained), VOCABULARY), []
+    replies = [[*template.tokenizer.encode(text), template.tokenizer.eos_token_id] for text in LANGUAGE]
+
+    def to_the_language(sample, logits):
+        bias, so_far = torch.zeros(len(sample.trained), VOCABULARY), []
         for row, mask in enumerate(expanded(sample.allowed)):
             if mask:
                 bias[row] = -torch.inf
@@ -173,13 +173,9 @@ def test_the_gradient_is_that_of_transformers_over_the_allowed_tokens(tiny, monk
                 assert banned_by(mask, VOCABULARY).tolist() == bias[row].isinf().tolist()
                 so_far.append(sample.token_ids[sample.trained[row]])
         assert so_far in replies and not bias.isinf().any(1).all()
-        logprobs = (model(ids[None]).logits[0, sample.trained - 1] / 0.8 + bias).log_softmax(-1)
-        chosen = logprobs.gather(1, ids[sample.trained, None])[:, 0]
-        assert chosen.tolist() == pytest.approx(sample.logprobs.tolist(), abs=1e-4)
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
-        (-(chosen * torch.tensor(sample.advantages) + 0.1 * entropy).sum() / batch.normaliser).backward()
-    for name, parameter in model.named_parameters():
-        assert relative_error(trainer.optimizer.masters[name].grad, parameter.grad) < 1e-3, name
+        return logits + bias
+
+    assert_gradient_matches(trainer, batch, output, reference(tiny()), to_the_language)
 
 
 AGENT = f"""

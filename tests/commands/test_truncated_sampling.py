@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-import torch
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import strop
@@ -12,9 +11,10 @@ from strop.commands.build import build_trainer, load_engine, load_template
 from strop.commands.config import resolve
 from strop.core.sampler import SamplingParams
 from strop.orchestrator.rollouts import RolloutRunner
+from tests.reference_gradient import OBJECTIVE, TEMPERATURE, assert_gradient_matches
 from tests.runs import small_run, traces
 from tests.server.served import served
-from tests.tiny import reference, relative_error
+from tests.tiny import reference
 
 WARPERS = {"top_p": TopPLogitsWarper, "top_k": TopKLogitsWarper, "min_p": MinPLogitsWarper}
 
@@ -28,29 +28,21 @@ async def forking(task, chat):
 @pytest.mark.parametrize("limit", [{"top_p": 0.5}, {"top_k": 3}, {"min_p": 0.6}, {"top_k": 9, "top_p": 0.8}], ids=str)
 def test_the_gradient_is_that_of_transformers_with_its_own_warpers(tiny, monkeypatch, limit):
     monkeypatch.setattr("strop.trainer.gradient.CHUNK_LOGITS", 260 * 5)
-    objective = {"normaliser": "tokens", "entropy": 0.1, "kl": 0.1}
-    config, _ = resolve({"model": str(tiny()), "device": "cpu", "dtype": "float32", "objective": objective})
+    config, _ = resolve({"model": str(tiny()), "device": "cpu", "dtype": "float32", "objective": OBJECTIVE})
     template, trainer = load_template(config), build_trainer(config)
     env = strop.Env([strop.Task("Hi")], rollout=forking, rewards=[lambda trace: sum(map(ord, trace.reply)) % 7])
 
     async def step():
-        params = SamplingParams(4, temperature=0.8, return_kept=True, **limit)
+        params = SamplingParams(4, temperature=TEMPERATURE, return_kept=True, **limit)
         runner = RolloutRunner(load_engine(config, template.tokenizer), template, params, 60)
-        batch = Objective(config.objective, 4, 0.8).plan([await runner.group("env", env, env.tasks[0], 4, 0)]).batch
+        batch = (
+            Objective(config.objective, 4, TEMPERATURE).plan([await runner.group("env", env, env.tasks[0], 4, 0)]).batch
+        )
         return batch, await trainer.forward_backward(batch)
 
     batch, output = asyncio.run(step())
-    assert output.sums["mismatch_kl"] < 1e-6 and output.sums["kl"] < 1e-6
-    model, warp = reference(tiny()), LogitsProcessorList(WARPERS[key](value) for key, value in limit.items())
-    for sample in batch.samples:
-        ids = torch.tensor(sample.token_ids).long()
-        logprobs = warp(None, model(ids[None]).logits[0, sample.trained - 1] / 0.8).log_softmax(-1)
-        chosen = logprobs.gather(1, ids[sample.trained, None])[:, 0]
-        assert chosen.tolist() == pytest.approx(sample.logprobs.tolist(), abs=1e-4)
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
-        (-(chosen * torch.tensor(sample.advantages) + 0.1 * entropy).sum() / batch.normaliser).backward()
-    for name, parameter in model.named_parameters():
-        assert relative_error(trainer.optimizer.masters[name].grad, parameter.grad) < 1e-3, name
+    warp = LogitsProcessorList(WARPERS[key](value) for key, value in limit.items())
+    assert_gradient_matches(trainer, batch, output, reference(tiny()), lambda sample, logits: warp(None, logits))
 
 
 def test_a_run_on_strops_server_equals_one_in_process_and_evaluation_has_its_own_settings(tiny, tmp_path):

@@ -182,7 +182,7 @@ def _typed(text: str, options: Sequence[Schema]) -> Any:
 def _property(root: object, key: str) -> list[Schema]:
     """The schemas that the parameter `key` may have, given the JSON schema of a tool's parameters."""
     objects = _options([root], root)
-    listed = [properties[key] for each in objects if key in (properties := _as_mapping(each.get("properties")))]
+    listed = [properties[key] for each in objects if key in (properties := as_mapping(each.get("properties")))]
     return _options(listed or [each.get("additionalProperties") for each in objects], root)
 
 
@@ -198,7 +198,7 @@ def _options(schemas: list[object], root: object) -> list[Schema]:
             target = root
             for part in unquote(reference).split("/")[1:]:
                 children = {str(i): item for i, item in enumerate(target)} if isinstance(target, list) else target
-                target = _as_mapping(children).get(part.replace("~1", "/").replace("~0", "~"))
+                target = as_mapping(children).get(part.replace("~1", "/").replace("~0", "~"))
             schemas.append(target)
     return list(found.values())
 
@@ -207,7 +207,7 @@ def _as_list(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _as_mapping(value: object) -> Schema:
+def as_mapping(value: object) -> Schema:
     return value if isinstance(value, Mapping) else {}
 
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher, regex_to_lark
 
-from strop.chat.formats import Schema, nested_deeper_than
+from strop.chat.formats import Schema, as_mapping, nested_deeper_than
 
 MAX_CHARACTERS = 2**18
 MAX_DEPTH = 48  # of the schema as JSON, in which each nested object takes two levels
@@ -94,9 +94,9 @@ def parameters_of(root: Schema, strict: bool) -> tuple[dict[str, Schema], list[s
     other, required = schema.get("additionalProperties"), list(schema.get("required", ()))
     listed = dict(schema.get("properties", {}))
     listed |= {name: other for name in required if name not in listed}
-    properties = {name: _as_table(value) for name, value in listed.items() if value is not False}
+    properties = {name: as_mapping(value) for name, value in listed.items() if value is not False}
     is_open = other not in (None, False) or (other is None and "properties" not in schema)
-    return properties, required, _as_table(other) if is_open else None
+    return properties, required, as_mapping(other) if is_open else None
 
 
 def standalone(schema: Schema, root: Schema) -> Schema:
@@ -142,14 +142,10 @@ def _split(schema: Schema, root: Schema) -> Iterator[Schema]:
 def _merged(*schemas: object) -> Schema:
     merged: dict[str, Any] = {}
     for schema in schemas:
-        for key, value in _as_table(schema).items():
+        for key, value in as_mapping(schema).items():
             if merged.setdefault(key, value) != value and key not in _ANNOTATIONS:
                 raise ValueError(f'two "{key}" keywords for one value do not work with this model\'s tool calls')
     return merged
-
-
-def _as_table(schema: object) -> Schema:
-    return schema if isinstance(schema, Mapping) else {}
 
 
 def text_terminal(schema: Schema) -> str:

@@ -10,7 +10,7 @@ import torch
 from strop.commands.config import Config
 from strop.core.errors import UsageError
 from strop.model.device import DeviceMemory, compute_dtype, device_memory, has_address_limit
-from strop.model.files import COMPACT_FILE_BYTES, SHARD_BYTES, SINGLE_FILE_BYTES
+from strop.model.files import SHARD_BYTES, fits_one_file
 from strop.model.hub import locate
 from strop.model.quantization import BYTES_PER_WEIGHT
 from strop.model.shape import ModelShape, read_shape
@@ -348,8 +348,7 @@ class MemoryModel:
         shape, size = self.shape, 4 * self.shape.parameters
         if self.device.kind == "cuda" or not (self.config.lora.rank or self._is_compact or self.device.kind == "mps"):
             return 0
-        limit = COMPACT_FILE_BYTES if self._is_compact and not self.config.lora.rank else SINGLE_FILE_BYTES
-        if size <= limit or not shape.is_decoder:
+        if fits_one_file(size, self._is_compact and not self.config.lora.rank) or not shape.is_decoder:
             return size
         return max(SHARD_BYTES, 4 * shape.vocabulary * shape.hidden_size) + 3 * 4 * shape.largest_matrix
 

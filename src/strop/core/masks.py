@@ -31,9 +31,15 @@ def banned_by(mask: Mask, vocabulary_size: int) -> NDArray[np.bool_]:
     return np.unpackbits(bits, count=vocabulary_size, bitorder="little") == 0
 
 
+def entry_for(mask: Mask, index: int, first_index: dict[Mask, int]) -> Mask | int:
+    """The entry at `index` of some `Masks`. `first_index` collects where each of their masks first appears."""
+    first = first_index.setdefault(mask, index)
+    return mask if first == index else first
+
+
 def deduplicated(masks: Iterable[Mask]) -> Masks:
-    first: dict[Mask, int] = {}
-    return [mask if first.setdefault(mask, index) == index else first[mask] for index, mask in enumerate(masks)]
+    first_index: dict[Mask, int] = {}
+    return [entry_for(mask, index, first_index) for index, mask in enumerate(masks)]
 
 
 def expanded(entries: Masks) -> list[Mask]:

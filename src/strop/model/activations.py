@@ -20,7 +20,7 @@ from strop.model.kernels.cpu import native
 MISSING = -1
 NOTHING_KEPT = torch.zeros(4, dtype=torch.long)
 FindSlot = Callable[[int, int], int | None]
-"""Given the parent's KV cache slot, or -1 at the root, and a token: that token's slot."""
+"""Given the parent's KV cache slot, or -1 at the root, and a token's cache key: that token's slot."""
 
 
 class ActivationCache:
@@ -82,24 +82,24 @@ class ActivationCache:
             self._logits.index_copy_(0, torch.from_numpy(slots), logits)
             self._has_logits[slots] = True
 
-    def locate(self, tokens: NDArray[np.integer], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The slot of each token of a prefix tree in depth-first order, or `MISSING`. Give their `cache_keys`."""
+    def locate(self, keys: NDArray[np.integer], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The slot of each token of a prefix tree in depth-first order, or `MISSING`, given their `cache_keys`."""
         if self._find is None:
-            return np.full(len(tokens), MISSING)
+            return np.full(len(keys), MISSING)
         path: list[int | None] = [-1]
         found = []
-        for token, position in zip(tokens.tolist(), positions.tolist(), strict=True):
+        for key, position in zip(keys.tolist(), positions.tolist(), strict=True):
             parent = path[position]
-            path[position + 1 :] = [slot := None if parent is None else self._find(parent, token)]
+            path[position + 1 :] = [slot := None if parent is None else self._find(parent, key)]
             found.append(slot if slot is not None and slot < self._capacity and self._has_outputs[slot] else MISSING)
         return np.array(found)
 
-    def discard(self, tokens: NDArray[np.integer]) -> None:
+    def discard(self, keys: NDArray[np.integer]) -> None:
         """Make the trainer compute this sequence itself."""
-        slots = self.locate(tokens, np.arange(len(tokens)))
-        self.forget(slots[slots != MISSING])
+        slots = self.locate(keys, np.arange(len(keys)))
+        self.invalidate(slots[slots != MISSING])
 
-    def forget(self, slots: NDArray[np.int64]) -> None:
+    def invalidate(self, slots: NDArray[np.int64]) -> None:
         self._has_outputs[slots[slots < self._capacity]] = False
 
     def reusing(self, slots: NDArray[np.int64]) -> AbstractContextManager[None]:

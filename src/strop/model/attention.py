@@ -1,6 +1,6 @@
 """The attention interface between a model and its caller, and the trainer's attention over packed prefix trees."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from strop.core.sampler import Routing
 from strop.model.kernels import self_test
 from strop.model.kernels.cpu import native
 from strop.model.kernels.cpu.tree_attention import CpuTreeAttention
+from strop.model.recompute import recomputed
 from strop.model.recurrence import Convolution, DeltaInputs, SegmentedDeltaRule
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ class TreeAttention:
             )
 
         rows = torch.tensor([row for run in self._bidirectional for row in run], device=self._device)
-        return out.index_copy(0, rows, _recomputed(both_ways, query, key, value).to(out.dtype))
+        return out.index_copy(0, rows, recomputed(both_ways, query, key, value).to(out.dtype))
 
     @cached_property
     def _bidirectional_paths(self) -> list[Tensor]:
@@ -211,7 +211,7 @@ class TreeAttention:
             return kernel.attend(query, key, value, spec.scale, spec.window)[self._first :].clone()
 
         # Otherwise each layer would keep four more tensors as long as the prefix.
-        return _recomputed(after_prefix, query, key, value)
+        return recomputed(after_prefix, query, key, value)
 
     def _kernel(
         self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec
@@ -240,7 +240,7 @@ class TreeAttention:
             return mask.attend(padded[None], keys, values, spec)[0, : len(queries)]
 
         blocks = zip(range(self._first, len(self._positions), BLOCK_TOKENS), query.split(BLOCK_TOKENS), strict=True)
-        return torch.cat([_recomputed(partial(attend, start), queries, key, value) for start, queries in blocks])
+        return torch.cat([recomputed(partial(attend, start), queries, key, value) for start, queries in blocks])
 
     def _block_mask(self, start: int, end: int, window: int | None) -> tuple[AttentionMask, Tensor]:
         """A block's mask, and the indices of its keys. Both are padded, because MPS compiles a graph for each shape."""
@@ -319,13 +319,6 @@ class TreeAttention:
 def _joined(earlier: Sequence[tuple[Tensor, Tensor]], key: Tensor, value: Tensor) -> Sequence[Tensor]:
     """The keys and the values, each after those of the prefix."""
     return [torch.cat(parts) for parts in zip(*earlier, (key, value), strict=True)] if earlier else (key, value)
-
-
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Keep only the inputs for the backward pass, which runs `function` again."""
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 @self_test.once("The tree attention kernel")

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from strop.model.architectures import Architecture
@@ -12,6 +11,7 @@ from strop.model.attention import Attend
 from strop.model.kernels import matmul, ops
 from strop.model.kernels.grouped import GroupedLinear, Groups
 from strop.model.layers import MLP, Linear
+from strop.model.recompute import recomputed
 
 
 class Router(nn.Module):
@@ -57,9 +57,7 @@ class Experts(nn.Module):
         groups = Groups(chosen, self.count)
         # The weights apply before the last matmul, so that the backward pass does not need its larger output.
         inputs = self.gate_up_proj(x, GroupedLinear(groups, by_token=True)), weights.flatten()[groups.order, None]
-        inner = (
-            checkpoint(self._inner, *inputs, use_reentrant=False) if torch.is_grad_enabled() else self._inner(*inputs)
-        )
+        inner = recomputed(self._inner, *inputs)
         return groups.collect(self.down_proj(inner, GroupedLinear(groups, by_token=False)).float())
 
     def _inner(self, gate_up: Tensor, weights: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from strop.model import lora
-from strop.model.files import short_name, write_tensors
+from strop.model.files import fits_one_file, short_name, write_tensors
 from strop.model.model import VALUE_HEAD, Model, StoredWeights, hf_name
 from strop.model.peft_format import write_adapter
 from strop.model.quantization import quantized_weights
@@ -29,11 +29,11 @@ def export_model(
     dtype: torch.dtype = torch.float32,
     *,
     merge: bool = True,
-    file_bytes: int | None = None,
+    compact: bool = False,
 ) -> None:
     """Every rank must call this, and rank 0 writes. Without `merge`, only a LoRA model's adapter is written.
 
-    `file_bytes` lowers the size up to which a fully trained model is written as one file.
+    `compact` is as in `fits_one_file`.
     """
     quantized = quantized_weights(model)
 
@@ -52,7 +52,7 @@ def export_model(
         if rank_and_size(next(iter(masters.values())))[0] == 0:
             with writing(folder), staged(folder) as local:
                 if not adapter:
-                    export(local, model, tensors, dtype, file_bytes)
+                    export(local, model, tensors, dtype, compact)
                 elif not merge:
                     write_adapter(local, model, adapter)
                 else:
@@ -69,11 +69,11 @@ def export(
     model: Model,
     tensors: Iterable[tuple[str, Tensor]],
     dtype: torch.dtype = torch.float32,
-    file_bytes: int | None = None,
+    compact: bool = False,
 ) -> None:
     """`tensors` are named as in `named_parameters`. `dtype` is recorded in config.json."""
     size = sum(each.numel() for name, each in model.named_parameters() if not lora.is_adapter(name)) * dtype.itemsize
-    write_tensors(folder, _under_original_names(model, tensors), size, file_bytes)
+    write_tensors(folder, _under_original_names(model, tensors), fits_one_file(size, compact))
     for name, content in model.origin.files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(_config(content, model, dtype) if name == "config.json" else content)

@@ -92,11 +92,14 @@ def save_tensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str
         file.chmod(mode)
 
 
-def write_tensors(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_bytes: int, file_bytes: int | None = None
-) -> None:
+def fits_one_file(model_bytes: float, compact: bool) -> bool:
+    """Whether an export is one file. `compact` is for a fully trained model that has no float32 master weights."""
+    return model_bytes <= (COMPACT_FILE_BYTES if compact else SINGLE_FILE_BYTES)
+
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], one_file: bool) -> None:
     """Stream the tensors into safetensors files, holding at most one file in memory."""
-    limit = SINGLE_FILE_BYTES if expected_bytes <= (file_bytes or SINGLE_FILE_BYTES) else SHARD_BYTES
+    limit = SINGLE_FILE_BYTES if one_file else SHARD_BYTES
     held: dict[str, Tensor] = {}
     parts: list[list[str]] = []
     size = 0

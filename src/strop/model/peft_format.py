@@ -15,7 +15,6 @@ from strop.model.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_file, hub_o
 from strop.model.lora import adapted_layers, is_transposed
 from strop.model.model import Model, hf_name
 
-CONFIG, WEIGHTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS[0]
 _PEFT_PREFIX = "base_model.model."
 # PEFT wraps the experts' module once for each of its parameters, and names the adapters by those wrappers.
 _EXPERT_WRAPPERS = {"experts.gate_up_proj": "experts.base_layer", "experts.down_proj": "experts"}
@@ -43,8 +42,9 @@ def write_adapter(folder: Path, model: Model, adapter: Mapping[str, Tensor]) -> 
         config["target_parameters"] = list(_EXPERT_WRAPPERS)
     folder.mkdir(exist_ok=True)
     tensors = to_peft({model.full_hf_name(name): tensor for name, tensor in adapter.items()})
-    save_tensors({name: each.contiguous().cpu() for name, each in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
-    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    tensors = {name: each.contiguous().cpu() for name, each in tensors.items()}
+    save_tensors(tensors, folder / ADAPTER_WEIGHTS[0], {"format": "pt"})
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def to_peft(adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:

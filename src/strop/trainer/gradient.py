@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from strop.algorithms.losses import Loss, Tokens
 from strop.core.batch import Batch
@@ -20,6 +19,7 @@ from strop.core.sampler import Routing
 from strop.model.activations import MISSING, ActivationCache
 from strop.model.kernels import ops
 from strop.model.model import Model
+from strop.model.recompute import recomputed
 from strop.trainer.packing import PADDING, Pack
 from strop.trainer.prefixes import PrefixCache, Reuse
 
@@ -49,17 +49,14 @@ class Gradient:
     chunk_logits: int | None = None
     activations: ActivationCache | None = None
 
-    def add(
-        self, pack: Pack, others: Mapping[str, Tensor], batch: Batch, ranks: int, cache: PrefixCache | None = None
-    ) -> Measured:
+    def add(self, pack: Pack, others: Mapping[str, Tensor], batch: Batch, ranks: int, cache: PrefixCache) -> Measured:
         """Accumulate a micro-batch's gradient, if autograd is on.
 
         `others` holds the targets' log-probabilities under the reference model, the teacher and the old policy.
-        A micro-batch with `prefixes` needs a `cache`, and its gradient is complete only once that is closed.
+        The gradient of a micro-batch with `prefixes` is complete only once `cache` is closed.
         """
-        assert cache or not pack.prefixes
         reuse, is_computed = self._reuse(pack)
-        hidden, computed, routed = (cache or PrefixCache(self.model)).forward(pack, self._routing(pack), reuse)
+        hidden, computed, routed = cache.forward(pack, self._routing(pack), reuse)
         outputs = token_logprobs(self.model, pack, batch.temperature, self.entropies, hidden, self.chunk_logits, reuse)
         del hidden  # so that the backward pass can free it
         experts = self.model.mixture.experts if self.model.mixture else 0
@@ -159,9 +156,7 @@ def token_logprobs(
         if sets:
             ids, counts = sets
             arguments += [tensor(ids[chosen.repeat(counts)]).long(), tensor(counts[chosen]).long()]
-        pieces.append(
-            gather(*arguments) if chunk < KEPT_CHUNKS else checkpoint(gather, *arguments, use_reentrant=False)
-        )
+        pieces.append(gather(*arguments) if chunk < KEPT_CHUNKS else recomputed(gather, *arguments))
     columns = torch.cat(pieces)[tensor(chunk_of_target.argsort(kind="stable").argsort())].unbind(1)
     outputs = dict(zip(("logprobs", "entropies"), columns, strict=False))
     if model.value_head is not None:

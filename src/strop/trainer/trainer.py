@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from statistics import median_low
@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from strop.core.batch import Batch, Logprobs, Output, Sample
 from strop.core.concurrency import uninterrupted
@@ -24,9 +23,9 @@ from strop.model.activations import ActivationCache
 from strop.model.checkpoint import read_state, upgraded, write_state
 from strop.model.device import OutOfMemory, compute, return_freed_memory
 from strop.model.export import export_model
-from strop.model.files import COMPACT_FILE_BYTES
 from strop.model.loading import check_embedded
 from strop.model.model import Model
+from strop.model.recompute import recomputed
 from strop.model.shards import all_gather_values, all_sum, is_sharded, rank_and_size, reshard
 from strop.storage.files import writing
 from strop.storage.paths import fetched, staged
@@ -125,8 +124,8 @@ class Trainer:
 
     async def export(self, folder: str) -> None:
         await compute(return_freed_memory)
-        weights, limit = self.optimizer.weights(), COMPACT_FILE_BYTES if self.optimizer.is_compact else None
-        await uninterrupted(compute(partial(export_model, folder, self.model, weights, file_bytes=limit)))
+        weights, compact = self.optimizer.weights(), self.optimizer.is_compact
+        await uninterrupted(compute(partial(export_model, folder, self.model, weights, compact=compact)))
 
     async def send_weights(self, method: str, action: str, **arguments: Any) -> Any:
         return await compute(partial(getattr(self._senders[method], action), **arguments))
@@ -274,19 +273,15 @@ class Trainer:
 
 
 def _mismatch_sequence(samples: Sequence[Sample]) -> NDArray[np.integer]:
-    """The cheapest inputs that give `mismatch_kl` the tokens of a typical reply, or `MISMATCH_TOKENS` of them."""
+    """The cache keys of a sequence that the trainer computes itself, because reused activations show no mismatch.
+
+    It is the shortest that has as many trained tokens as a typical reply, or `MISMATCH_TOKENS` of them.
+    """
     count = min(median_low(len(sample.trained) for sample in samples), MISMATCH_TOKENS)
     return min((input_keys(each)[: each.trained[count - 1]] for each in samples if len(each.trained) >= count), key=len)
 
 
 def _checkpoint_blocks(model: Model) -> None:
     for block in model.blocks():
-        if getattr(block.forward, "func", None) is not _checkpointed:  # several trainers may share the model
-            block.forward = partial(_checkpointed, block.forward)
-
-
-def _checkpointed(forward: Callable[..., Tensor], *arguments: object, **options: object) -> Tensor:
-    """A block's forward pass, with activation checkpointing."""
-    if not torch.is_grad_enabled():  # the sampler may share this model
-        return forward(*arguments, **options)
-    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
+        if getattr(block.forward, "func", None) is not recomputed:  # several trainers may share the model
+            block.forward = partial(recomputed, block.forward)

@@ -49,7 +49,7 @@ class CpuDecoder:
     ) -> Tensor:
         if images and images.bidirectional:  # the kernel's attention is causal
             if self._activations:
-                self._activations.forget(attend.slots.numpy())
+                self._activations.invalidate(attend.slots.numpy())
             return self._model(tokens, positions, attend, images)
         model, architecture, count = self._model, self._model.architecture, len(self._layers)
         x, (cos, sin) = model.embed(tokens, images), model.rotation(positions, images)

@@ -12,7 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from strop.chat.grammar import Stage, grammar_for, stage_of
 from strop.chat.template import Template
 from strop.core.errors import NoGrammars, UsageError
-from strop.core.masks import Mask, Masks, mask_of
+from strop.core.lru import LruCache
+from strop.core.masks import Mask, Masks, entry_for, mask_of
 from strop.core.sampler import SamplingParams, Structure
 
 if TYPE_CHECKING:
@@ -28,13 +29,12 @@ class Matcher:
     def __init__(self, matcher: LLMatcher) -> None:
         self.allowed: Masks = []
         self._matcher = matcher
-        self._first_with: dict[Mask, int] = {}
+        self._first_index: dict[Mask, int] = {}
 
     def next_mask(self) -> Mask:
         """Call this once for each token, before `advance`. It adds the mask to `allowed`."""
-        mask, index = mask_of(self._matcher.compute_bitmask()), len(self.allowed)
-        first = self._first_with.setdefault(mask, index)
-        self.allowed.append(mask if first == index else first)
+        mask = mask_of(self._matcher.compute_bitmask())
+        self.allowed.append(entry_for(mask, len(self.allowed), self._first_index))
         return mask
 
     def advance(self, token: int) -> None:
@@ -55,7 +55,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocabulary_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocabulary_size, self._eos_ids = tokenizer, vocabulary_size, eos_ids
         self._thread = ThreadPoolExecutor(1, "grammar")
-        self._compiled: dict[tuple[str, Stage], LLMatcher] = {}  # least recently used first
+        self._compiled: LruCache[tuple[str, Stage], LLMatcher] = LruCache(CACHED_GRAMMARS)
 
     async def matcher(self, prompt_ids: Sequence[int], params: SamplingParams) -> Matcher | None:
         if params.structure is None:
@@ -66,10 +66,8 @@ class GrammarCompiler:
 
     def _start(self, prompt_ids: Sequence[int], structure: Structure) -> Matcher:
         stage, key = stage_of(self._template, structure, prompt_ids), repr(structure)
-        compiled = self._compiled.pop((key, stage), None) or self._compile(structure, stage)
-        self._compiled[key, stage] = compiled
-        if len(self._compiled) > CACHED_GRAMMARS:
-            del self._compiled[next(iter(self._compiled))]
+        if (compiled := self._compiled.get((key, stage))) is None:
+            self._compiled.put((key, stage), compiled := self._compile(structure, stage))
         return Matcher(compiled.deep_copy())
 
     def _compile(self, structure: Structure, stage: Stage) -> LLMatcher:

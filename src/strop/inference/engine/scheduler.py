@@ -15,12 +15,13 @@ class PrefixTree:
     """The allocator of KV cache slots: a prefix cache with one token in each slot, shared by reference count.
 
     A slot that no sequence uses keeps its content for later requests, until it is evicted, least recently used first.
+    Tokens are matched by their `cache_keys`, which are their ids except in an image.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._slot_of: dict[tuple[int, int], int] = {}
-        self._edges: list[tuple[int, int]] = []  # each slot's parent and token
+        self._edges: list[tuple[int, int]] = []  # each slot's parent and key
         self._ref_counts: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
@@ -29,12 +30,12 @@ class PrefixTree:
         """The number of slots that no sequence uses."""
         return self.capacity - len(self._edges) + len(self._evictable)
 
-    def find(self, parent: int, token: int) -> int | None:
-        return self._slot_of.get((parent, token))
+    def find(self, parent: int, key: int) -> int | None:
+        return self._slot_of.get((parent, key))
 
-    def acquire(self, parent: int, token: int) -> tuple[int, bool]:
-        """Take a reference to the slot for `token` after `parent`. Also returns whether the token must be computed."""
-        edge = (parent, token)
+    def acquire(self, parent: int, key: int) -> tuple[int, bool]:
+        """Take a reference to the slot for `key` after `parent`. Also returns whether its token must be computed."""
+        edge = (parent, key)
         if (slot := self._slot_of.get(edge)) is not None:
             self._evictable.pop(slot, None)
             self._ref_counts[slot] += 1
@@ -57,13 +58,13 @@ class PrefixTree:
             if not self._ref_counts[slot]:
                 self._evictable[slot] = None
 
-    def slots_needed(self, tokens: list[int]) -> int:
+    def slots_needed(self, keys: list[int]) -> int:
         """How many free slots this sequence would take."""
         slot = ROOT
-        for depth, token in enumerate(tokens):
-            slot = self._slot_of.get((slot, token), ROOT)
+        for depth, key in enumerate(keys):
+            slot = self._slot_of.get((slot, key), ROOT)
             if slot == ROOT or not self._ref_counts[slot]:
-                return len(tokens) - depth
+                return len(keys) - depth
         return 0
 
 
