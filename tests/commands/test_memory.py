@@ -1,15 +1,12 @@
 """The memory model, against the live bytes of the real trainer on the meta device, which takes CUDA's paths."""
 
 import logging
-import weakref
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 import strop
@@ -21,41 +18,20 @@ from strop.core.errors import UsageError
 from strop.model import lora
 from strop.model.architectures import describe
 from strop.model.decoder import Decoder
-from strop.model.device import DeviceMemory, device_memory
+from strop.model.device import DeviceMemory, compute_now, device_memory
 from strop.model.loading import build_model
 from strop.model.shape import read_shape, shape_of
 from strop.trainer.gradient import token_logprobs
 from strop.trainer.optimizer import Optimizer
 from strop.trainer.packing import pack
 from strop.trainer.trainer import _checkpoint_blocks
+from tests.live_bytes import LiveBytes, storages
 from tests.runs import lines, small_run
 from tests.tiny import sample_of
 from tests.tiny_vision import Reference, asking, noise
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 H100, RTX_4090 = 79 * GIB, 23 * GIB  # what cards of 80 and 24 GB leave free
-
-
-class LiveBytes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.live, self.peak = {}, 0, 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        out = function(*arguments, **options or {})
-        for tensor in tree_leaves(out):
-            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-                self.record(tensor.untyped_storage())
-        return out
-
-    def record(self, storage):
-        if id(storage) not in self.sizes:
-            weakref.finalize(storage, self.forget, id(storage))
-        self.live += storage.nbytes() - self.sizes.get(id(storage), 0)
-        self.sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.live)
-
-    def forget(self, key):
-        self.live -= self.sizes.pop(key)
 
 
 @cache
@@ -86,12 +62,10 @@ def measured_peak(name, memory):
     tensors += [each.grad for each in optimizer.masters.values()]
     tensors += [each for layer in quantized for each in (layer.quantized.codes, layer.quantized.scales)]
     (batch,) = pack([sample_of([1] * 512, [2] * (memory.work.longest - 512))], memory.work.longest)
+    logprobs = partial(token_logprobs, model, batch, 1.0, chunk_logits=memory.chunk_logits)
     with LiveBytes() as live:
-        for tensor in tensors:
-            live.record(tensor.untyped_storage())
-        live.sizes |= {id(each): each.nbytes() for each in (layer.weight.untyped_storage() for layer in quantized)}
-        token_logprobs(model, batch, 1.0, chunk_logits=memory.chunk_logits)["logprobs"].sum().backward()
-    return live.peak
+        compute_now(lambda: logprobs()["logprobs"].sum().backward())
+    return sum(each.nbytes() for each in storages(tensors)) + live.peak
 
 
 @pytest.mark.integration
