@@ -60,7 +60,7 @@ FAMILIES = {
 
 
 def save_tiny_vision(folder, family="idefics3"):
-    template, specials, options = FAMILIES[family]
+    template, specials, options = FAMILIES["idefics3" if family == "smolvlm" else family]
     vocabulary = {token: index for index, token in enumerate(specials + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -88,6 +88,9 @@ def _processor(family, tokenizer):
     if family == "idefics3":  # a wide image is split into two tiles and a square one into four
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         return transformers.Idefics3Processor(images, image_seq_len=16, **options)
+    if family == "smolvlm":
+        images = transformers.SmolVLMImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        return without_video(transformers.SmolVLMProcessor)(images, image_seq_len=16, **options)
     if family == "gemma3":
         images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         return transformers.Gemma3Processor(images, image_seq_length=16, **options)

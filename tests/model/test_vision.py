@@ -151,7 +151,7 @@ def test_processor_kwargs_reach_the_template_and_the_tower(tiny_vision):
     with pytest.raises(UsageError, match="same model and processor_kwargs"):
         asyncio.run(load_engine(config_for(tiny_vision()), template.tokenizer).sample(token_ids, params))
     misspelt = config_for(tiny_vision(), processor_kwargs={"do_image_spliting": False})
-    with pytest.raises(UsageError, match=r'Did you mean "do_image_splitting"'):
+    with pytest.raises(UsageError, match=r'^processor_kwargs.*Did you mean "do_image_splitting"'):
         prompt_of(load_template(misspelt), CONVERSATIONS[0])
 
 

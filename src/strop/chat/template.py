@@ -229,6 +229,8 @@ class Template:
             text = self.tokenizer.apply_chat_template(
                 normal, chat_template=source, tools=tools, tokenize=False, **variables
             )
+        except UsageError:  # from the processor, which loads at the first image
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise UsageError(f"The model's chat template cannot render this conversation: {error}") from error
         return str(text)

@@ -18,6 +18,7 @@ from strop.model.hub import CheckpointBase, checkpoint_files
 from strop.model.model import VALUE_HEAD, Model, hf_name
 from strop.model.peft_format import PeftAdapter, to_peft
 from strop.model.shards import local_shard, rank_and_size
+from strop.model.vision import TOWER_MODULES
 
 STATE_FORMAT = 1
 REMAINDER = "remainder"  # `remainder/<name>` is there if `weight/<name>` is in bfloat16
@@ -128,7 +129,8 @@ class CheckpointAdapter(PeftAdapter):
         base, self._trained = CheckpointBase.read(folder), TrainedWeights(read_weights_of(folder))
         base.check_unchanged(folder)
         self._names = {} if base.lora else {short_name(hf_name(name)): name for name in self._trained}
-        self._unread = set(self._names)
+        # Release 0.1.0 saved a vision tower too, though text did not train it.
+        self._unread = {key for key in self._names if not key.startswith(TOWER_MODULES)}
         self.quantize = (base.lora or {}).get("quantize")
         adapter = to_peft(self._trained) if base.lora else {}
         super().__init__(folder, {"lora_alpha": base.lora["alpha"]} if base.lora else {}, adapter)

@@ -58,12 +58,14 @@ class ImageProcessor:
 
     @cached_property
     def _processor(self) -> Any:
-        from transformers import PROCESSOR_MAPPING
+        from transformers import PROCESSOR_MAPPING, Idefics3Config
 
         base, adapters = base_and_adapters(self._folder)
         source = next((each for each in reversed(adapters) if any(each.glob("*processor_config.json"))), base)
+        # SmolVLM2's processor is that of Idefics3 with videos added, and does not load without num2words for those.
+        kind = Idefics3Config if self._config.model_type == "smolvlm" else type(self._config)
         try:
-            processor = without_video(PROCESSOR_MAPPING[type(self._config)]).from_pretrained(source)
+            processor = without_video(PROCESSOR_MAPPING[kind]).from_pretrained(source)
         except Exception as error:  # such as a missing file or package
             raise UsageError(f"The image processor in {source} cannot be loaded: {first_line(error)}.") from error
         known = {*processor.image_processor.valid_kwargs.__annotations__, "images_kwargs", "image_seq_len"}
