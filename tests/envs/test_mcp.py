@@ -17,6 +17,7 @@ from strop.envs.registry import load_env
 from strop.ipc.addresses import free_ports
 from tests.chat.scripted import play
 from tests.envs.servers.running import HERE, serving
+from tests.envs.test_tool_results import A, tool_messages
 from tests.envs.test_tools import call, env_with, results
 from tests.runs import small_run, traces
 
@@ -142,3 +143,12 @@ def test_a_server_that_never_starts_is_given_up_on(monkeypatch):
     monkeypatch.setattr(mcp, "START_SECONDS", 0.2)
     with pytest.raises(UsageError, match=r"did not start within 0\.2 seconds"):
         MCPServer([sys.executable, "-c", "import sys; sys.stdin.read()"])
+
+
+def test_a_vision_model_sees_a_tools_image_or_is_told_that_it_is_broken(tiny_vision, tmp_path):
+    A.save(file := tmp_path / "a.png")
+    photo, cat = tool_messages(
+        tiny_vision(), env_with(MCPServer(COMMAND)), call("photo", path=str(file)) + call("picture")
+    )
+    assert (photo.content, photo.images) == ("A photo:", [A])
+    assert cat.content.startswith("A cat:\nError:") and not cat.images

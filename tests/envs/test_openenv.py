@@ -13,6 +13,7 @@ from strop.envs.registry import load_env
 from strop.ipc.addresses import free_ports
 from tests.chat.scripted import assert_token_exact, chat_with, play, tokenizer_for
 from tests.envs.servers.running import HERE, serving
+from tests.envs.test_tool_results import A, tool_messages
 from tests.envs.test_tools import call, results
 from tests.runs import small_run
 from tests.venvs import python_with
@@ -83,6 +84,12 @@ def test_an_environments_own_tools_are_offered(url):
     trace = play(load(f"{url}/shout", fields=["metadata"]), [call("shout", text="hi") + call("shout"), "Done"])
     assert said(trace, "user") == ['{"task": "Shout."}']
     assert results(trace)[0] == "HI" and results(trace)[1].startswith("Error") and trace.reward == 1
+
+
+def test_a_vision_model_sees_a_tools_image(url, tiny_vision, tmp_path):
+    A.save(file := tmp_path / "a.png")
+    (photo,) = tool_messages(tiny_vision(), load(f"{url}/shout"), call("photo", path=str(file)))
+    assert (photo.content, photo.images) == ("A photo:", [A])
 
 
 def test_rollouts_wait_for_a_server_that_has_one_session(url, caplog):

@@ -78,6 +78,16 @@ def test_a_model_without_a_tower_gets_only_text():
     assert results(play(env_with(look), [call("look"), "Done"])) == [json.dumps(["[image]", B_PART])]
 
 
+def tool_messages(folder, env, reply):
+    """What a vision model gets for the calls in this reply."""
+    template = load_template(config_for(folder))
+    sampler = Scripted(template.tokenizer, [each + template.tokenizer.eos_token for each in (reply, "Done")])
+    chat = Chat(env.tasks[0], TokenBackend(sampler, template), SamplingParams(1000, seed=0))
+    trace = asyncio.run(run_rollout(env, chat, 60))
+    assert trace.error is None
+    return [message for message in trace.messages if message.role == "tool"]
+
+
 class CallsFirst(Scripted):
     """A random model calls no tool, so its first reply is scripted."""
 

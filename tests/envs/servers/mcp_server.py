@@ -36,6 +36,11 @@ def picture():
 
 
 @server.tool()
+def photo(path: str):
+    return ["A photo:", Image(path)]
+
+
+@server.tool()
 def key(context: Context) -> str:
     return os.environ.get("KEY") or context.request_context.request.headers["key"]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from fastmcp.utilities.types import Image
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
@@ -57,6 +58,10 @@ class Shout(MCPEnvironment):
         def shout(text: str) -> str:
             """Say it loudly."""
             return text.upper()
+
+        @tools.tool
+        def photo(path: str):
+            return ["A photo:", Image(path)]
 
         super().__init__(tools)
 
