@@ -66,11 +66,12 @@ def env_of(source):
 
 
 @pytest.mark.parametrize("source", EXAMPLES.values(), ids=EXAMPLES)
-def test_an_example_runs(source, workdir, monkeypatch):
+def test_an_example_runs(source, workdir, monkeypatch, tiny_vision):
     Path("examples").symlink_to(ROOT / "examples")
     rl = strop.rl
     monkeypatch.setitem(vars(strop), "rl", lambda config, **options: rl({**config, **SMALL, "steps": 1}, **options))
-    saved = traces(strop.evaluate({"env": [env_of(source)], **SMALL}).output_dir, "*.jsonl")
+    model = {"model": str(tiny_vision())} if '"image"' in source else {}
+    saved = traces(strop.evaluate({"env": [env_of(source)], **SMALL, **model}).output_dir, "*.jsonl")
     assert saved
     for trace in saved:
         assert trace["error"] is None

@@ -32,7 +32,6 @@ def site(tiny, tmp_path_factory):
         train(folder, tiny())
     hostile = [line(MARKUP, prompt=MARKUP, env=MARKUP), line("=1+1", prompt=MARKUP, env=MARKUP)]
     make_run(folder / "written", {"train-1": hostile}, [{"step": 1, MARKUP: 1, "signal": 0, "constructor": 2}])
-    run_with_images(folder / "images", [noise(0, (width, 30)) for width in (40, 50, 60)])
     with viewing(tmp_path_factory.mktemp("cache"), folder) as url, playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
         yield SimpleNamespace(folder=folder, url=url, browser=browser)
@@ -491,13 +490,15 @@ def test_two_folders_of_seeds_are_compared_and_a_judges_reasons_are_shown(site, 
         expect(page.locator(".reply .fact")).to_have_text(f"Reasons of judge{MARKUP}")
 
 
-def test_images_stand_in_order_among_the_text(page):
-    page.goto("/#/rollouts?run=images")
-    page.locator(".said a").click()
-    expect(pictures := page.locator(".message img")).to_have_count(3)
-    for index, width in enumerate((40, 50, 60)):
-        expect(pictures.nth(index)).to_have_js_property("naturalWidth", width)
-    order = page.locator(".illustrated").evaluate_all(
-        "all => all.map(text => [...text.childNodes].map(node => node.data ?? 'image'))"
-    )
-    assert order == [["Before", "image", "After"], ["Closer:", "image"], ["image", "And now?"]]
+def test_images_stand_in_order_among_the_text(site, tmp_path):
+    run = run_with_images(tmp_path / "images", [noise(0, (width, 30)) for width in (40, 50, 60)])
+    with viewing(tmp_path / "cache", run) as url, tab(site, url) as page:
+        page.goto("/#/rollouts?run=images")
+        page.locator(".said a").click()
+        expect(pictures := page.locator(".message img")).to_have_count(3)
+        for index, width in enumerate((40, 50, 60)):
+            expect(pictures.nth(index)).to_have_js_property("naturalWidth", width)
+        order = page.locator(".illustrated").evaluate_all(
+            "all => all.map(text => [...text.childNodes].map(node => node.data ?? 'image'))"
+        )
+        assert order == [["Before", "image", "After"], ["Closer:", "image"], ["image", "And now?"]]

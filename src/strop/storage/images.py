@@ -58,7 +58,7 @@ def _read(folder: Location, digest: str) -> Image:
 
 def images_named_in(run: Path, traces: Iterable[str]) -> list[str]:
     """The image files that these trace files use. All names are relative to the run."""
-    digests = set()
+    digests: set[str] = set()
     for name in traces:
         with (run / name).open(errors="replace") as lines:
             digests.update(digest for line in lines for digest in re.findall(f'"digest": "({DIGEST.pattern})"', line))

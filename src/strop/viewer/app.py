@@ -73,7 +73,7 @@ def create_app(runs: Runs) -> FastAPI:
         )
 
     @app.get("/api/trace")
-    def trace(run: str, file: str, line: Count, checksum: Count | None = None) -> Response:
+    def trace(*, file: str, line: Count, checksum: Count | None = None, run: str) -> Response:
         location = locate_trace((opened := named(run)).index, file, line, checksum, FULL_INDEX_WAIT_SECONDS)
         if location is None or not (found := conversation(opened.folder, location)):
             raise HTTPException(404, "This rollout is not in the run. A resume may have repeated its step.")
