@@ -21,6 +21,7 @@ from strop.commands.build import (
     load_template,
     open_runner,
     prompt_tokens,
+    prompts_have_images,
     typical_prompt_tokens,
 )
 from strop.commands.check.gold import is_built_in
@@ -73,7 +74,8 @@ async def model_findings(
     device, template = choose_device(config.device), load_template(config)
     check_takes_images(config, template, envs.values())
     prompt, has_sampler = typical_prompt_tokens(template, trained.values()), not config.inference.urls
-    memory, free = MemoryModel.of(config, device, prompt, is_sft=False, has_sampler=has_sampler), free_bytes(device)
+    images, free = prompts_have_images(trained.values()), free_bytes(device)
+    memory = MemoryModel.of(config, device, prompt, is_sft=False, has_sampler=has_sampler, has_images=images)
     findings = [memory_finding(memory, free)]
     if config.inference.backend != "embedded":
         findings.append(Finding("samples", "Taken from the embedded engine. No other server was tried or timed."))
