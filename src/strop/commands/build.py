@@ -23,7 +23,6 @@ from strop.core.batch import Learner
 from strop.core.concurrency import together
 from strop.core.errors import StropError, UsageError
 from strop.core.images import Processor
-from strop.core.message import image_parts
 from strop.core.sampler import Sampler
 from strop.core.task import Task, has_images, label_of
 from strop.envs.env import Env, toolbox_of
@@ -190,7 +189,7 @@ def typical_prompt_tokens(template: Template, envs: Iterable[Env]) -> int | None
 
 
 def prompts_have_images(envs: Iterable[Env]) -> bool:
-    return any(not isinstance(task.prompt, str) and image_parts(task.prompt) for env in envs for task in env.tasks)
+    return any(has_images(task) for env in envs for task in env.tasks)
 
 
 def load_transcriber(config: Config) -> tuple[Transcriber, int]:

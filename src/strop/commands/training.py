@@ -137,7 +137,8 @@ async def train_sft(run: Run, dataset: Dataset, transcriber: Transcriber) -> Non
         return nullcontext((ExampleSource(dataset, trainer, run.config.eval), no_sampler))
 
     longest = max(len(each.token_ids) for example in dataset.training for side in example.sides for each in side)
-    await _train(run, "sft", open_source, longest, False, transcriber.template.tokenizer, transcriber.added_stop_id)
+    has_images, tokenizer = any(example.sources for example in dataset.training), transcriber.template.tokenizer
+    await _train(run, "sft", open_source, longest, has_images, tokenizer, transcriber.added_stop_id)
 
 
 def _fitted_memory(run: Run, tokens: int | None, has_images: bool, *, is_sft: bool) -> MemoryModel:
