@@ -49,6 +49,7 @@ def template_of(folder):
 
 
 @pytest.mark.anyio
+@pytest.mark.integration
 async def test_servers_sample_and_score_as_transformers_does_and_share_prompts_that_differ_in_images(tiny_vision):
     template, reference = template_of(folder := tiny_vision()), Reference(folder)
     with served(folder) as first, served(folder) as second:
