@@ -1,6 +1,6 @@
 """Time whole RL steps against TRL and serving against other servers, print the table, and draw the README's chart.
 
-    python -m benchmarks.speed --gsm8k train.jsonl [--workload maths long agent learning serving] [--chart FILE]
+    python -m benchmarks.speed --gsm8k train.jsonl [--workload maths long agent learning images serving] [--chart FILE]
 
 Each run is a process of its own, under a memory guard. The systems take turns, and a figure is the median of the
 repeats, with the lowest and the highest. Each setting of TRL runs once, and only the fastest is repeated.
@@ -31,6 +31,7 @@ TITLES = {
     "agent": "Agent step",
     "learning": "Time to 75% exact",
     "quickstart": "Quickstart step",
+    "images": "Image step",
 }
 PEERS = {
     "maths": ["micro4", "static+micro8", "vllm+micro4"],
@@ -38,8 +39,9 @@ PEERS = {
     "agent": ["unshared"],
     "learning": ["mixed", "mixed+micro8", "vllm+mixed"],
     "quickstart": ["micro4", "micro8", "vllm+micro4"],
+    "images": ["micro4", "micro8", "micro16"],
 }
-HEADLINE = ["maths", "long", "agent", "learning", "serving"]
+HEADLINE = ["maths", "long", "agent", "learning", "images", "serving"]
 
 LABELS, BARS, ROW = 300, 340, 34
 STYLE = (

@@ -22,7 +22,7 @@ import tomli_w
 
 import strop
 from strop.core.trace import graft
-from strop.envs import json_extract
+from strop.envs import count_shapes, json_extract
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ WORKLOADS = {
     "agent": Workload(2, 4, 32, prompt_tokens=512, turns=6),
     "learning": Workload(4, 8, 48),
     "quickstart": Workload(4, 8, 48),
+    "images": Workload(2, 8, 16),
 }
+VISION_MODEL, PROCESSOR_KWARGS = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
 TEMPLATE_TOKENS = 30
 FLOAT32 = {"dtype": "float32"}
 LEARNING_STEPS, LEARNING_RATE, TARGET, WINDOW = 60, 3e-5, 0.75, 96
@@ -75,6 +77,8 @@ def tasks_of(options: argparse.Namespace) -> list[strop.Task]:
     count = shape.groups * options.steps
     if options.workload in ("learning", "quickstart"):
         return random.Random(options.seed).sample(list(json_extract.load().tasks), count)
+    if options.workload == "images":  # each step has new images, so the cache of features saves nothing across steps
+        return list(count_shapes.load(count, 0, options.seed).tasks)
     questions = [json.loads(line)["question"] for line in options.gsm8k.read_text().splitlines()]
     if not shape.prompt_tokens:
         return [strop.Task(question) for question in questions[:count]]
@@ -135,6 +139,7 @@ def run_strop(options: argparse.Namespace, folder: str) -> list[Step]:
     env = strop.Env([placed[index] for index in range(len(tasks))], rewards=[reward], rollout=rollout, name="benchmark")
     config = {
         "model": options.model,
+        "processor_kwargs": PROCESSOR_KWARGS,
         "device": "cpu",
         "dtype": options.dtype,
         "output_dir": f"{folder}/run",
@@ -169,7 +174,7 @@ def run_trl(options: argparse.Namespace, folder: str) -> list[Step]:
         model = str(locate(model))  # given a name, vLLM asks the hub for more files
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoConfig, TrainerCallback
+    from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     tasks, shape, score = tasks_of(options), WORKLOADS[options.workload], reward_of(options)
@@ -205,15 +210,24 @@ def run_trl(options: argparse.Namespace, folder: str) -> list[Step]:
         report_to="none",
         **setting,
     )
-    rows = [{"prompt": [{"role": "user", "content": task.prompt}], "index": n} for n, task in enumerate(tasks)]
-    adapter = None
+    messages = [task.messages[0] for task in tasks]
+    rows = [{"prompt": [{"role": "user", "content": each.content}], "index": n} for n, each in enumerate(messages)]
+    adapter = processor = None
+    if options.workload == "images":
+        rows = [row | {"image": each.images[0]} for row, each in zip(rows, messages, strict=True)]
+        processor = AutoProcessor.from_pretrained(model, padding_side="left", **PROCESSOR_KWARGS)
+        model = AutoModelForImageTextToText.from_pretrained(model, **config.model_init_kwargs)
+        config.model_init_kwargs = None
+        for part in (model.model.vision_model, model.model.connector):  # as in strop
+            part.requires_grad_(False)
     if options.lora:
         has_experts = hasattr(AutoConfig.from_pretrained(options.model), "num_experts_per_tok")
         experts = ["experts.gate_up_proj", "experts.down_proj"] if has_experts else None
         targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if has_experts else "all-linear"
         adapter = LoraConfig(r=options.lora, lora_alpha=32, target_modules=targets, target_parameters=experts)
     data = Dataset.from_list(rows)
-    GRPOTrainer(model, reward, args=config, train_dataset=data, callbacks=[Clock()], peft_config=adapter).train()
+    given = {"train_dataset": data, "processing_class": processor, "peft_config": adapter}
+    GRPOTrainer(model, reward, args=config, callbacks=[Clock()], **given).train()
     return [{"seconds": b - a, "tokens": count} for count, (a, b) in zip(tokens, itertools.pairwise(ends), strict=True)]
 
 
@@ -230,6 +244,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     learning = options.workload == "learning"
+    options.model = VISION_MODEL if options.workload == "images" else options.model
     options.steps, options.lr = (LEARNING_STEPS, LEARNING_RATE) if learning else (options.steps, 1e-6)
 
     from strop.model.device import keep_freed_memory

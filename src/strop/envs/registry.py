@@ -28,6 +28,7 @@ BUILT_IN = {
     "unscramble": "strop.envs.unscramble:load",
     "ascii-tree": "strop.envs.ascii_tree:load",
     "pydantic-adherence": "strop.envs.pydantic_adherence:load",
+    "count-shapes": "strop.envs.count_shapes:load",
     "dataset": "strop.envs.dataset:load",
     "math": "strop.envs.math_problems:load",
     "wordle": "strop.envs.wordle:load",

@@ -29,6 +29,7 @@ OFFLINE = {
     **dict.fromkeys(["strop.envs.alphabet_sort:load", str(EXAMPLES / "multi-turn" / "lookup.py"), *EXTRAS], SMALL),
     **dict.fromkeys(["math", "strop.envs.calculator:load"], PROBLEMS),
     "strop.envs.wordle:load": {},
+    "count-shapes": SMALL,
 }
 
 
