@@ -9,7 +9,7 @@ import strop
 from strop.core.images import digest_of
 from strop.model.vision import Vision
 from tests.runs import outcome, small_run, traces
-from tests.tiny_vision import FAMILIES, Reference, noise
+from tests.tiny_vision import FAMILIES, Reference, asking, noise
 
 ENV_FILE = """
 import numpy as np
@@ -96,3 +96,10 @@ def test_images_reach_a_worker_a_server_and_two_ranks(tiny_vision, tmp_path, fam
         assert apart.metrics[1][key] == pytest.approx(inline.metrics[1][key], rel=1e-3, abs=1e-6)
     assert apart.metrics[1]["mismatch_kl"] < 1e-8
     check_last_replies(traces(apart.output_dir, "eval-000001.jsonl"), Reference(apart.model_dir))
+
+
+def test_a_text_model_trains_on_a_set_with_a_few_images(tiny, tmp_path, caplog):
+    tasks = [strop.Task([asking(noise(0), "What?")], source="row 1"), *(strop.Task(f"Task {n}") for n in range(100))]
+    env = strop.Env(tasks, rewards=[lambda trace: len(trace.reply)])
+    assert strop.rl(small_run(tmp_path, tiny(), env=[env], steps=1)).metrics[-1]["grad_norm"] > 0
+    assert "row 1: the prompt has an image" in caplog.text

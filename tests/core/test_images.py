@@ -67,6 +67,12 @@ def test_a_bad_image_is_named_with_its_task(tmp_path, content, words):
         task_with(tmp_path / "a.png", source="train.csv, row 3")
 
 
+@pytest.mark.parametrize("url", ["https://example.com/a.png", "file:///a.png", "data:image/svg+xml;base64,PHN2Zy8+"])
+def test_a_url_for_an_endpoint_is_left_as_it_is(url):
+    prompt = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    assert strop.Task(prompt).messages == prompt
+
+
 def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "a.png")
     with pytest.raises(InvalidImage, match="not a file"):

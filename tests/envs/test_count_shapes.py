@@ -3,7 +3,6 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from strop.envs.count_shapes import COLOURS
 from strop.envs.registry import load_env
 from tests.envs.scoring import reward
 
@@ -13,16 +12,14 @@ SMALL = {"count": 40, "eval_count": 10}
 def test_the_answer_is_the_number_of_shapes_in_the_pixels():
     tasks = load_env("count-shapes", SMALL).tasks
     for task in tasks:
-        (message,) = task.messages
-        (colour,) = (colour for name, colour in COLOURS.items() if name in message.content)
-        inside = (np.asarray(message.images[0]) == colour).all(-1)
+        inside = (np.asarray(task.messages[0].images[0]) != 255).any(-1)
         # A convex shape has one run of pixels in its top row, and no other run that touches nothing above it.
         tops = 0
         for above, row in pairwise(inside):
             edges = np.flatnonzero(np.diff(row)) + 1
             tops += sum(not above[start:end].any() for start, end in edges.reshape(-1, 2))
         assert tops == task.answer
-    assert {task.answer for task in tasks} == {1, 2, 3, 4, 5}
+    assert {task.answer for task in tasks} == {1, 2, 3, 4, 5, 6}
 
 
 def test_a_seed_fixes_the_tasks_and_no_image_is_on_both_sides():

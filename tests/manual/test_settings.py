@@ -21,14 +21,14 @@ COMMANDS = typer.main.get_command(app).commands
 NOT_SETTINGS = re.compile(
     r"""
     [\w.]+\.(py|sh|json|jsonl|toml|yaml|md|txt|csv|safetensors|bin)  # files
-    | (strop|trace|task|chat|result|os|asyncio|functools)\.\w+     # Python
+    | (strop|trace|task|chat|message|result|os|asyncio|functools)\.\w+     # Python
     | (agent|verifier|environment)\.\w+                            # Harbor's task.toml
     | (reward_model|verification_info|metadata)\.\w+               # columns of data sets
     | reward\.min                                                  # a filter on a column
     """,
     re.VERBOSE,
 )
-FOREIGN_TABLES = {"steps", "verifier.environment"}  # of Harbor's task.toml
+FOREIGN_TABLES = {"steps", "verifier.environment", "image"}  # of Harbor's task.toml, and the text for an image
 
 
 def check(values):

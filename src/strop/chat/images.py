@@ -13,7 +13,7 @@ def images_in(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
     check_image_count(len(parts := image_parts(messages)))
     for part in parts:
         if is_link(part):
-            raise InvalidImage(f"The image {source_of(part):.200} is a URL, which strop does not fetch.")
+            raise InvalidImage(f"strop does not fetch or draw the image {source_of(part):.100}. Give a file or pixels.")
         if source_of(part) is None:
             raise InvalidImage(f"A message has the image part {dict(part)!r:.80}, which holds no image.")
     return [image_from_url(source_of(part)) for part in parts]

@@ -25,6 +25,7 @@ from strop.core.errors import StropError, UsageError
 from strop.core.images import Processor
 from strop.core.sampler import Sampler
 from strop.core.task import Task, has_images, label_of
+from strop.data.tasks import MAX_INVALID_FRACTION
 from strop.envs.env import Env, toolbox_of
 from strop.inference.client.images import VllmImages
 from strop.inference.client.remote import RemoteSampler, Replica
@@ -162,15 +163,17 @@ def load_template(config: Config) -> Template:
 
 
 def check_takes_images(config: Config, template: Template, envs: Iterable[Env]) -> None:
-    """Refuse tasks with images for a model that takes only text, before any of their rollouts fails."""
-    try:
-        _ = template.processor
-    except UsageError:
-        for task in filter(has_images, (task for env in envs for task in chain(env.tasks, env.eval_tasks))):
-            raise UsageError(
-                f"{label_of(task)}: the prompt has an image, and strop can give {config.model} only text. Use one of "
-                "the vision models that docs/guides/images.md lists, or remove the images from the tasks."
-            ) from None
+    """For a model that takes only text, a task with an image is like an invalid row: a few are let through."""
+    tasks = [] if template.takes_images else [task for env in envs for task in chain(env.tasks, env.eval_tasks)]
+    if not (found := list(filter(has_images, tasks))):
+        return
+    problem = f"{label_of(found[0])}: the prompt has an image, and strop can give {config.model} only text"
+    skips = len(found) < len(tasks) and any(env.options.get("skip_invalid") for env in config.env)
+    if len(found) > MAX_INVALID_FRACTION * len(tasks) and not skips:
+        raise UsageError(
+            f"{problem}. Use one of the vision models that docs/guides/images.md lists, or remove the images."
+        )
+    logging.getLogger("strop").warning("%s. Its rollouts are left out (%d such tasks in all).", problem, len(found))
 
 
 def prompt_tokens(template: Template, env: Env, task: Task) -> int:

@@ -140,8 +140,8 @@ def source_of(part: Mapping[str, Any]) -> Any:
 
 
 def is_link(part: Mapping[str, Any]) -> bool:
-    """Whether an image part names a web address. An endpoint may fetch that, but strop does not."""
-    return isinstance(source := source_of(part), str) and source[:8].lower().startswith(("http://", "https://"))
+    """Whether an image part holds a URL that only an endpoint could read: an address, or a vector image."""
+    return isinstance(source := source_of(part), str) and bool(re.match(r"(?i)\w+://|data:image/svg", source))
 
 
 def url_part(image: Image) -> dict[str, Any]:

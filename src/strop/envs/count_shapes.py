@@ -1,4 +1,4 @@
-"""`count-shapes`: count the shapes of one colour in an image."""
+"""`count-shapes`: count the circles and squares in an image."""
 
 import io
 import random
@@ -11,14 +11,15 @@ from strop.core.trace import Trace
 from strop.data.splits import GeneratedCount, generate
 from strop.envs.env import Env
 
-CELLS, CELL_PIXELS = 4, 64  # each shape has a cell of a square grid to itself
-COLOURS = {"red": (220, 30, 30), "green": (20, 160, 50), "blue": (30, 70, 220)}
+CELLS, CELL_PIXELS = 3, 96  # each shape has a cell of a square grid to itself
+COLOURS = [(220, 30, 30), (20, 160, 50), (30, 70, 220)]
 NUMBERS = "zero one two three four five six seven eight nine ten".split()
-MAX_COUNTED, MAX_OTHERS = 5, 3
+MAX_SHAPES = 6
+QUESTION = "How many shapes are in the image? Answer with a number."
 
 
 def load(count: GeneratedCount = 2000, eval_count: NonNegativeInt | None = None, seed: int = 0) -> Env:
-    """Count the shapes of one colour in an image. It needs a vision model.
+    """Count the circles and squares in an image. It needs a vision model.
 
     Args:
         count: Training tasks to generate.
@@ -37,18 +38,15 @@ def correct(trace: Trace) -> float:
 
 
 def _generated(rng: random.Random) -> Task:
-    """The text says nothing about the answer, so without the image a reply is right one time in `MAX_COUNTED`."""
+    """The text is always the same, so without the image a reply is right one time in `MAX_SHAPES`."""
     from PIL import Image, ImageDraw
 
-    asked, *others = rng.sample(list(COLOURS), len(COLOURS))
-    answer = rng.randint(1, MAX_COUNTED)
-    colours = [asked] * answer + rng.choices(others, k=rng.randint(0, MAX_OTHERS))
+    answer = rng.randint(1, MAX_SHAPES)
     draw = ImageDraw.Draw(image := Image.new("RGB", (CELLS * CELL_PIXELS,) * 2, "white"))
-    for colour, cell in zip(colours, rng.sample(range(CELLS**2), len(colours)), strict=True):
+    for cell in rng.sample(range(CELLS**2), answer):
         side = rng.randint(CELL_PIXELS // 2, CELL_PIXELS * 3 // 4)
         left, top = (index * CELL_PIXELS + rng.randint(4, CELL_PIXELS - side - 4) for index in divmod(cell, CELLS))
-        rng.choice([draw.ellipse, draw.rectangle])((left, top, left + side, top + side), fill=COLOURS[colour])
-    image.save(file := io.BytesIO(), "PNG")  # a hundredth of the memory
-    question = f"How many {asked} shapes are in the image? Answer with a number."
-    content = [{"type": "image", "image": file.getvalue()}, {"type": "text", "text": question}]
+        rng.choice([draw.ellipse, draw.rectangle])((left, top, left + side, top + side), fill=rng.choice(COLOURS))
+    image.save(file := io.BytesIO(), "PNG")  # which takes a hundredth of the memory
+    content = [{"type": "image", "image": file.getvalue()}, {"type": "text", "text": QUESTION}]
     return Task([{"role": "user", "content": content}], answer)

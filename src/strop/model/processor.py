@@ -64,8 +64,9 @@ class ImageProcessor:
         source = next((each for each in reversed(adapters) if any(each.glob("*processor_config.json"))), base)
         # SmolVLM2's processor is that of Idefics3 with videos added, and does not load without num2words for those.
         kind = Idefics3Config if self._config.model_type == "smolvlm" else type(self._config)
+        own = {name: value for name, value in self._options.items() if name == "image_seq_len"}  # a call ignores it
         try:
-            processor = without_video(PROCESSOR_MAPPING[kind]).from_pretrained(source)
+            processor = without_video(PROCESSOR_MAPPING[kind]).from_pretrained(source, **own)
         except Exception as error:  # such as a missing file or package
             raise UsageError(f"The image processor in {source} cannot be loaded: {first_line(error)}.") from error
         known = {*processor.image_processor.valid_kwargs.__annotations__, "images_kwargs", "image_seq_len"}

@@ -92,7 +92,7 @@ def write_card(folder: Path, config: Mapping[str, Any], command: str, rows: Sequ
         "---",
         *([f"base_model: {base}"] if from_hub else []),
         "library_name: transformers",
-        "pipeline_tag: text-generation",
+        f"pipeline_tag: {'image-text-to-text' if any(folder.glob('*processor_config.json')) else 'text-generation'}",
         f"tags: [strop, {command}]",
         "---\n",
         f"# {_plain(Path(base).name)}, trained with strop\n",
