@@ -61,7 +61,10 @@ def without_overlap(tasks: Sequence[Task], eval_tasks: list[Task]) -> Splits:
 
 
 def generate(make: Callable[[random.Random], Task], count: int, eval_count: int | None, seed: int) -> Splits:
-    """Generate random tasks with distinct answers. Evaluation tasks come first, so `count` does not affect them."""
+    """Generate random tasks that differ in their answers or their images.
+
+    Evaluation tasks come first, so `count` does not affect them.
+    """
     eval_count = GENERATED_EVAL_COUNT if eval_count is None else eval_count
     if eval_count > 10**7:
         raise UsageError(f"eval_count is {eval_count:,}, and at most 10,000,000 tasks are generated.")
@@ -70,7 +73,8 @@ def generate(make: Callable[[random.Random], Task], count: int, eval_count: int 
     repeats = 0
     while len(tasks) < eval_count + count:
         task = make(rng)
-        repeats = 0 if tasks.setdefault(repr(task.answer), task) is task else repeats + 1
+        key = repr((task.answer, image_keys(as_messages(task.prompt))))
+        repeats = 0 if tasks.setdefault(key, task) is task else repeats + 1
         if repeats > 100:
             raise UsageError(f"Only {len(tasks):,} different tasks could be made. Lower count or eval_count.")
     made = list(tasks.values())
