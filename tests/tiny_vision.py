@@ -59,7 +59,7 @@ FAMILIES = {
 }
 
 
-def save_tiny_vision(folder, family="idefics3"):
+def save_tiny_vision(folder, family="idefics3", **text_changes):
     template, specials, options = FAMILIES["idefics3" if family == "smolvlm" else family]
     vocabulary = {token: index for index, token in enumerate(specials + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, []))
@@ -70,7 +70,7 @@ def save_tiny_vision(folder, family="idefics3"):
     tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
 
     text = {**options["text_config"], "vocab_size": 272, "eos_token_id": 0, "pad_token_id": None, "bos_token_id": None}
-    options = options | {"text_config": text, "vision_config": dict(options["vision_config"])}
+    options = options | {"text_config": text | text_changes, "vision_config": dict(options["vision_config"])}
     config = AutoConfig.for_model(family, **options)
     config.image_token_id, config.pad_token_id = 1, None
     torch.manual_seed(0)

@@ -51,6 +51,18 @@ def test_a_run_resumes_with_the_weights_that_it_had(release):
         )
 
 
+def test_a_run_with_images_and_lora_resumes_and_its_traces_can_be_scored_again(release):
+    if not Path("images").exists():
+        pytest.skip("this release took no images")
+    before = lines(Path("images/metrics.jsonl"))
+    assert strop.rl(settings("images", "steps=4")).metrics[:-1] == before
+    strop.rl(settings("images", "steps=4", "output_dir=whole"))
+    resumed, whole = (load_file(f"{run}/model/adapter/adapter_model.safetensors") for run in ("images", "whole"))
+    assert max((resumed[name] - whole[name]).abs().max() for name in whole) < 2e-3  # a tenth of one step
+    (found,) = strop.evaluate(settings("images", "eval.traces=images", "output_dir=again")).values()
+    assert (found["errors"], found["reward"]) == (0, pytest.approx(found["reward_before"]))
+
+
 def test_a_supervised_run_resumes_as_if_it_had_not_stopped(release):
     before = lines(Path("sft/metrics.jsonl"))
     assert strop.sft(settings("sft", "steps=5")).metrics[:-2] == before

@@ -1,0 +1,2 @@
+def length(trace):
+    return len(trace.reply.encode())
