@@ -45,7 +45,7 @@ def image_run(folder, model, **changes):
     return small_run(folder, model, **{"env": [{"name": f"{folder / 'pictures.py'}:load"}], "steps": 2, **changes})
 
 
-def check_last_replies(records, oracle):
+def check_last_replies(records, oracle, tolerance=1e-4):
     checked = 0
     for record in records:
         nodes = [record["nodes"][-1]]
@@ -58,7 +58,7 @@ def check_last_replies(records, oracle):
         *_, token_ids = accumulate(node["token_ids"] for node in nodes)
         with torch.no_grad():
             expected = oracle.logprobs(token_ids, images)[-len(nodes[-1]["token_ids"]) :]
-        assert nodes[-1]["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+        assert nodes[-1]["logprobs"] == pytest.approx(expected.tolist(), abs=tolerance)
         checked += len(images) == 2
     assert checked
 

@@ -19,8 +19,10 @@ from strop.trainer.gradient import Gradient
 from strop.trainer.optimizer import Optimizer
 from strop.trainer.settings import OptimizerSettings, TrainerSettings
 from strop.trainer.trainer import Trainer
-from tests.runs import lines, small_run
+from tests.commands.test_images import check_last_replies, image_run
+from tests.runs import lines, small_run, traces
 from tests.tiny import VOCABULARY, reference, reference_logprobs, relative_error
+from tests.tiny_vision import FAMILIES, Reference
 from tests.trainer.test_trainer import forest, policy_gradient, reference_backward, step
 from tests.trainer.two_ranks import assert_same_state, case_settings, distance, saved, train_all
 
@@ -77,6 +79,13 @@ def test_the_engines_logprobs_match_transformers(tiny, device, architecture, dty
     for prompt, completion in zip(prompts, asyncio.run(sample()), strict=True):
         expected = reference_logprobs(oracle, prompt + completion.token_ids, 0.8)[len(prompt) - 1 :]
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_with_images_matches_transformers(tiny_vision, device, tmp_path, family):
+    result = strop.rl(image_run(tmp_path, tiny_vision(family), device=device.type, steps=1))
+    assert result.metrics[1]["grad_norm"] > 0 and result.metrics[1]["mismatch_kl"] < 1e-5
+    check_last_replies(traces(result.output_dir), Reference(tiny_vision(family)), tolerance=1e-2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

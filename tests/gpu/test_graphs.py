@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from strop.chat.template import Template
 from strop.core.errors import RunError
+from strop.core.message import with_data_urls
 from strop.core.sampler import SamplingParams, Weights
 from strop.inference.engine import cuda_graphs, slot_table
 from strop.inference.engine.engine import Engine
@@ -17,10 +19,11 @@ from strop.inference.engine.scheduler import ScheduledBatch
 from strop.inference.engine.sequence import Sequence
 from strop.inference.settings import InferenceSettings
 from strop.model.kernels import self_test
-from strop.model.loading import load_model, load_tokenizer
+from strop.model.loading import load_model, load_processor, load_tokenizer
 from strop.model.lora import InferenceAdapter
 from tests.gpu.cuda import without_kernels
 from tests.tiny import reference, reference_logprobs, relative_error
+from tests.tiny_vision import Reference, asking, noise
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -183,3 +186,17 @@ def test_the_engines_logprobs_match_transformers(cuda, tiny, captures, architect
         expected = reference_logprobs(reference(folder), prompt + completion.token_ids)[len(prompt) - 1 :]
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
     assert captures == [8]
+
+
+@pytest.mark.integration
+def test_a_graph_decodes_at_the_positions_that_an_image_has_shifted(cuda, tiny_vision, captures):
+    folder, image = tiny_vision("qwen3_vl"), noise(0)
+    template = Template(load_tokenizer(folder), processor=load_processor(folder))
+    messages = [with_data_urls(asking(image, "?"))]
+    prompt = template.prompt_ids(messages)
+    engine = Engine(load_model(folder, cuda), template.tokenizer, InferenceSettings())
+    params = SamplingParams(3, seed=0, ignore_eos=True, images=template.image_spans(messages, prompt))
+    reply = asyncio.run(engine.sample(prompt, params))
+    assert captures == [8]
+    expected = Reference(folder).logprobs(prompt + reply.token_ids, [image])[-3:]
+    assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-3)

@@ -24,4 +24,4 @@ def test_a_decode_pass_of_qwen3_takes_400_launches_one_upload_and_one_download(m
     assert decode.launches.count("_cache_attention") == 28 and decode.launches.count("aten.mm.default") == 28 * 7
     assert decode.launches[-3:] == ["aten.mm.dtype", "_block_sums", "_draw"]
     assert len(decode.launches) <= 400
-    assert decode.uploads == [32 * 8 * 8] and decode.downloads == [24 * 2 * 8]  # 24 sequences, padded to 32
+    assert decode.uploads == [32 * 9 * 8] and decode.downloads == [24 * 2 * 8]  # 24 sequences, padded to 32

@@ -11,7 +11,7 @@ import strop
 from strop.core.sampler import SamplingParams, Weights
 from strop.inference.engine.engine import Engine
 from strop.inference.settings import InferenceSettings
-from strop.model import lora, peft_format
+from strop.model import lora
 from strop.model.attention import TreeAttention
 from strop.model.loading import load_model, load_tokenizer
 from strop.model.lora import without_adapter
@@ -75,7 +75,10 @@ def test_in_bfloat16_the_engines_model_is_the_trainers_to_the_bit(tiny):
 def test_the_server_loads_and_unloads_an_adapter_and_a_bad_one_changes_nothing(tiny, tmp_path):
     good, merged = save_adapter(tiny(), tmp_path / "good", 1)
     bad, _ = save_adapter(tiny(), tmp_path / "bad", 2)
-    config, tensors = json.loads((bad / peft_format.CONFIG).read_text()), load_file(good / peft_format.WEIGHTS)
+    config, tensors = (
+        json.loads((bad / "adapter_config.json").read_text()),
+        load_file(good / "adapter_model.safetensors"),
+    )
     name = max(tensors)
     flaws = [
         ({"use_dora": True}, tensors, "use_dora"),
@@ -90,8 +93,8 @@ def test_the_server_loads_and_unloads_an_adapter_and_a_bad_one_changes_nothing(t
     with served(tiny()) as http:
         load(http, good).raise_for_status()
         for changes, stored, reason in flaws:
-            (bad / peft_format.CONFIG).write_text(json.dumps(config | changes))
-            save_file(stored, bad / peft_format.WEIGHTS)
+            (bad / "adapter_config.json").write_text(json.dumps(config | changes))
+            save_file(stored, bad / "adapter_model.safetensors")
             assert reason in load(http, bad).json()["error"]["message"]
         assert load(http, tmp_path / "absent").status_code == 400
         assert [card["id"] for card in http.get("/v1/models").json()["data"]] == [str(tiny()), "mine"]

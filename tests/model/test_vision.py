@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ CONVERSATIONS = [
     [asking(TALL, "Look."), asking("Fine.", role="assistant"), asking("Now this:", B)],
 ]
 each_family = pytest.mark.parametrize("family", FAMILIES)
+longer = partial(pytest.param, marks=pytest.mark.integration)
 
 
 def prompt_of(template, messages):
@@ -66,7 +68,7 @@ def test_a_prompt_has_the_tokens_that_the_processor_gives_it(tiny_vision, family
 
 
 @each_family
-@pytest.mark.parametrize("trainer", [{}, {"tokens_per_microbatch": 330}, {"recompute": True}], ids=str)
+@pytest.mark.parametrize("trainer", [{}, longer({"tokens_per_microbatch": 330}), longer({"recompute": True})], ids=str)
 def test_logprobs_and_gradients_of_a_tree_are_those_of_transformers(tiny_vision, family, trainer):
     config, oracle = trainer_config(tiny_vision(family), trainer=trainer), Reference(tiny_vision(family))
     trainer, batch = build_trainer(config), forest(load_template(config))
@@ -85,7 +87,7 @@ def test_logprobs_and_gradients_of_a_tree_are_those_of_transformers(tiny_vision,
 
 @each_family
 @pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.parametrize("inference", [{}, {"tokens_per_pass": 7}, {"cache_gib": 5e-4}], ids=str)
+@pytest.mark.parametrize("inference", [{}, longer({"tokens_per_pass": 7}), longer({"cache_gib": 5e-4})], ids=str)
 def test_sampled_logprobs_are_those_of_transformers(tiny_vision, request, family, kernels, inference):
     if not kernels:
         request.getfixturevalue("no_kernels")

@@ -159,7 +159,9 @@ def test_a_sampled_end_of_text_is_trained_though_it_is_the_padding_token(tiny):
 
 def test_logprobs_are_taken_at_the_temperature():
     class Fixed(SimpleNamespace):
-        def __call__(self, tokens, positions, attend):
+        vision = None
+
+        def __call__(self, tokens, positions, attend, images):
             return torch.tensor([[2.0, 1.0, 0.0]])
 
     model = Fixed(device=CPU, dtype=torch.float32, vocabulary_size=3, logits=lambda hidden: hidden, value_head=None)

@@ -309,4 +309,5 @@ def test_an_image_that_only_an_endpoint_could_read_is_named(tmp_path):
     client = viewer(make_run(tmp_path / "run", {"train-1": [json.dumps(record) + "\n"]}))
     (row,) = get(client, "rollouts")["rows"]
     (asked,) = get(client, "trace", file=row["file"], line=row["line"])["asked"]
-    assert [part["text"] for part in asked["parts"]] == [f"[image: {urls[0]}]", "[image]", "[image]"]
+    names = [*urls[:2], "data:image/svg+xml;base64,…"]
+    assert [part["text"] for part in asked["parts"]] == [f"[image: {name}]" for name in names]

@@ -16,7 +16,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from strop.core.errors import UsageError
-from strop.core.images import is_image_part, is_link, source_of
+from strop.core.images import is_image_part, is_link, source_of, without_base64
 from strop.core.message import IMAGE_NAME, Message, as_messages, image_parts
 from strop.core.records import MALFORMED, checked_trace, stored_digest
 from strop.core.trace import Node, Trace, path_to
@@ -219,7 +219,7 @@ def _part(part: Mapping[str, Any]) -> dict[str, str]:
     if digest := stored_digest(part):
         return {"digest": digest}
     if is_image_part(part):
-        return {"text": f"[image: {source_of(part):.500}]" if is_link(part) else IMAGE_NAME}
+        return {"text": f"[image: {without_base64(source_of(part)):.500}]" if is_link(part) else IMAGE_NAME}
     return {"text": part.get("text", "")}
 
 
