@@ -1,6 +1,7 @@
 """Images: read them in any form that users give, and identify them by a digest of their pixels.
 
 Inside strop an image travels as OpenAI's `image_url` part with a data URL, so messages stay plain JSON.
+Workers import this module, even under another Python, so it imports Pillow only when it reads an image.
 """
 
 import base64
@@ -10,12 +11,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from strop.core.errors import InvalidImage
 from strop.core.lru import LruCache
@@ -148,14 +146,6 @@ def url_part(image: Image) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": image.url}}
 
 
-def cache_keys(token_ids: Sequence[int] | NDArray[np.integer], images: Sequence[ImageSpan]) -> NDArray[np.int64]:
-    """What a prefix tree must match on. All images have the same placeholders, so theirs are mixed with the digest."""
-    keys = np.array(token_ids, dtype=np.int64)
-    for span in images:
-        keys[span.start : span.end] ^= ~(int(span.image.digest[:16], 16) >> 1)  # negative, unlike any token
-    return keys
-
-
 def _identified(source: Any) -> tuple[bytes, _Identity]:
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path")
@@ -200,7 +190,7 @@ def _data_url(data: bytes, format_name: str) -> str:
 
 def _decoded(data: bytes, name: str = "An image") -> tuple["PilImage", str]:
     """The pixels, and the file's format."""
-    import PIL.Image  # reward workers import this module, and must start quickly
+    import PIL.Image
 
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow warns of a size above our own limit
@@ -222,7 +212,7 @@ def _upright_rgb(image: "PilImage", name: str = "An image") -> "PilImage":
     try:
         image = PIL.ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # `convert` would clip these values at 255
-            image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = image.convert("I").point(lambda value: value / 256)
         if image.has_transparency_data:
             image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("RGB")

@@ -137,6 +137,14 @@ class Sampler(Protocol):
         """Use these weights for every token from now on, and reset the KV cache."""
 
 
+def cache_keys(token_ids: Sequence[int] | NDArray[np.integer], images: Sequence[ImageSpan]) -> NDArray[np.int64]:
+    """What a prefix tree must match on. All images have the same placeholders, so theirs are mixed with the digest."""
+    keys = np.array(token_ids, dtype=np.int64)
+    for span in images:
+        keys[span.start : span.end] ^= ~(int(span.image.digest[:16], 16) >> 1)  # negative, unlike any token
+    return keys
+
+
 def derive_seed(*parts: int | str | None) -> int:
     """An independent 63-bit seed for each distinct list of parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

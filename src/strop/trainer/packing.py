@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strop.core.batch import Logprobs, Sample
-from strop.core.images import cache_keys
 from strop.core.masks import UNCONSTRAINED, Mask, expanded
-from strop.core.sampler import Routing
+from strop.core.sampler import Routing, cache_keys
 
 PASS_COST = 32  # the overhead of one more micro-batch, in tokens
 EXCESS_COST = 1 / 16  # the cost of each token beyond the usual size of a micro-batch

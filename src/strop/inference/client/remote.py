@@ -10,8 +10,7 @@ from typing import Any
 
 from strop.core.concurrency import together
 from strop.core.errors import NoGrammars, PromptTooLong, RolloutError, RunError, StropError, UsageError
-from strop.core.images import cache_keys
-from strop.core.sampler import Completion, Routing, SamplingParams, VersionSpan, Weights, routing_from_text
+from strop.core.sampler import Completion, Routing, SamplingParams, VersionSpan, Weights, cache_keys, routing_from_text
 from strop.inference.client.images import VllmImages, check_images_used, image_fields
 from strop.ipc.peer import ConnectionLost, ServerClient
 from strop.model.hub import same_model

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.core.images import cache_keys
-from strop.core.sampler import Completion, SamplingParams, VersionSpan
+from strop.core.sampler import Completion, SamplingParams, VersionSpan, cache_keys
 from strop.inference.engine.matcher import Matcher
 
 Detokenize = Callable[[list[int]], str]
