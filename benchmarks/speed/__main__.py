@@ -22,7 +22,7 @@ from transformers import AutoConfig
 
 from benchmarks.speed import roofline, serving
 from benchmarks.speed.guard import guarded
-from benchmarks.speed.steps import OURS, TRL_SETTINGS, WORKLOADS, trl_setting
+from benchmarks.speed.steps import OURS, TRL_SETTINGS, VISION_MODEL, WORKLOADS, trl_setting
 from strop.model.device import compute_dtype
 
 TITLES = {
@@ -61,6 +61,7 @@ def has_roofline(options: argparse.Namespace, workload: str) -> bool:
 def measure(options: argparse.Namespace, workload: str, side: str, seed: int, machine: Run) -> Run:
     """Run one side once. The result is printed and appended to the file at once, since the whole takes hours."""
     shared = {key: getattr(options, key) for key in ("model", "dtype", "lora", "steps")} | {"seed": seed}
+    shared |= {"model": VISION_MODEL} if workload == "images" else {}
     overrides = options.set if side in OURS else []
     arguments = [workload, side, f"--gsm8k={options.gsm8k}", *(f"--{key}={value}" for key, value in shared.items())]
     python = options.vllm_python if "vllm" in side.split("+") else [sys.executable]
