@@ -98,8 +98,8 @@ def test_images_reach_a_worker_a_server_and_two_ranks(tiny_vision, tmp_path, fam
     check_last_replies(traces(apart.output_dir, "eval-000001.jsonl"), Reference(apart.model_dir))
 
 
-def test_a_text_model_trains_on_a_set_with_a_few_images(tiny, tmp_path, caplog):
+def test_a_text_model_trains_on_a_set_with_a_few_images(tiny, tmp_path, capsys):
     tasks = [strop.Task([asking(noise(0), "What?")], source="row 1"), *(strop.Task(f"Task {n}") for n in range(100))]
     env = strop.Env(tasks, rewards=[lambda trace: len(trace.reply)])
     assert strop.rl(small_run(tmp_path, tiny(), env=[env], steps=1)).metrics[-1]["grad_norm"] > 0
-    assert "row 1: the prompt has an image" in caplog.text
+    assert "row 1: the prompt has an image" in capsys.readouterr().err
